@@ -1,0 +1,1 @@
+"""One module or package per registry, found by URL scheme."""

@@ -1,0 +1,79 @@
+"""Turns what a registry says about one service into snapshots. No I/O, no clock, no lock."""
+
+from collections.abc import Iterable
+
+from discovery.model import NO_POLICY, Policy, ServiceInstance, Snapshot, Status
+
+
+class ServiceState:
+    """Each method returns the new snapshot, or None if nothing changed."""
+
+    def __init__(self, service_id: str) -> None:
+        self.snapshot: Snapshot | None = None
+        self.held: set[str] = set()
+        """Instances that the registry has not confirmed since it was reached again."""
+        self._service_id = service_id
+        self._all: dict[str, ServiceInstance] = {}
+        self._callable: dict[str, ServiceInstance] = {}
+        self._policy = NO_POLICY
+        self._doubted = False
+
+    def replace(
+        self, instances: Iterable[ServiceInstance], policy: Policy | None, stale: bool, *, hold_back: bool
+    ) -> Snapshot | None:
+        """With `hold_back`, callable instances that the list lacks stay until `release`."""
+        listed = {instance.instance_id: instance for instance in instances}
+        missing = self._all.keys() - listed.keys()
+        if hold_back:
+            self.held = missing & self._callable.keys()
+        return self.update(listed.values(), missing - self.held, policy, stale)
+
+    def update(
+        self, instances: Iterable[ServiceInstance], gone: Iterable[str], policy: Policy | None, stale: bool
+    ) -> Snapshot | None:
+        gone, instances = set(gone), list(instances)
+        if self.held:
+            self.held -= gone | {instance.instance_id for instance in instances}
+            # An instance that is back under a new id replaces its old self, so a drain of it wins.
+            addresses = {(instance.host, instance.port) for instance in instances}
+            gone |= {held for held in self.held if (self._all[held].host, self._all[held].port) in addresses}
+            self.held -= gone
+        removed = [self._all.pop(instance_id) for instance_id in gone if instance_id in self._all]
+        for instance in removed:
+            self._callable.pop(instance.instance_id, None)
+        changed = [instance for instance in instances if self._all.get(instance.instance_id) != instance]
+        for instance in changed:
+            self._all[instance.instance_id] = instance
+            if instance.status is Status.UP:
+                self._callable[instance.instance_id] = instance
+            else:
+                self._callable.pop(instance.instance_id, None)
+        self._policy = policy or self._policy
+        self._doubted = stale
+        return self._publish(tuple(changed), tuple(removed))
+
+    def release(self) -> Snapshot | None:
+        """Give up on the instances that were held back."""
+        return self.update((), set(self.held), None, self._doubted)
+
+    def mark_stale(self) -> Snapshot | None:
+        return self.update((), (), None, stale=True) if self.snapshot else None
+
+    def _publish(
+        self, changed: tuple[ServiceInstance, ...], removed: tuple[ServiceInstance, ...]
+    ) -> Snapshot | None:
+        last, stale = self.snapshot, self._doubted or bool(self.held)
+        if last and not changed and not removed and (last.stale, last.policy) == (stale, self._policy):
+            return None
+        instances = tuple(self._callable.values())
+        self.snapshot = Snapshot(
+            service_id=self._service_id,
+            instances=instances,
+            all_instances=instances if len(instances) == len(self._all) else tuple(self._all.values()),
+            stale=stale,
+            policy=self._policy,
+            revision=last.revision + 1 if last else 1,
+            changed=changed,
+            removed=removed,
+        )
+        return self.snapshot

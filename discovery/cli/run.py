@@ -1,0 +1,5 @@
+"""`discovery run`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`discovery serve`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Pytest fixtures for apps that use discovery."""

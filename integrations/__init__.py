@@ -1,0 +1,1 @@
+"""Hooks for web frameworks, and HTTP clients that call services by name."""
