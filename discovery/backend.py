@@ -68,6 +68,7 @@ class Backend(DiscoveryClient, ServiceRegistry):
         if url.namespace != DEFAULT_NAMESPACE and not self.has_namespaces:
             raise ConfigurationError(f"{url} cannot keep the namespace {url.namespace!r} apart from others")
         self.url = url
+        self.order = url.order
         self.settings = settings
         self.on_reset: Callable[[], None] = lambda: None
         """Call this when the registry may have lost this process's entries: the core writes them again."""
@@ -93,7 +94,12 @@ class Backend(DiscoveryClient, ServiceRegistry):
         from discovery.cache import CachedClient
 
         client = CachedClient(self)
-        return client.subscribe(service_id, listener, on_close=client.close)
+        try:
+            client.subscribe(service_id, listener)
+        except DiscoveryError:
+            client.close()
+            raise
+        return client  # closing it ends its one subscription
 
     # Writing
 

@@ -11,10 +11,9 @@ import msgspec
 from discovery import config
 from discovery.backend import Backend, ReadOnlyBackend, load_backend
 from discovery.balancing.balancer import Balancer
-from discovery.cache import CachedClient
 from discovery.interfaces import Closeable
+from discovery.link import Link
 from discovery.model import Registration, ServiceInstance
-from discovery.reconciler import Reconciler
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
@@ -42,9 +41,9 @@ class Discovery(Closeable):
         else:
             settings = msgspec.structs.replace(settings, **config.convert(arguments))
         self.settings: Settings = settings
-        self.backend = url if isinstance(url, Backend) and settings.enabled else _backend_for(settings)
-        self.registry = Reconciler(self.backend)
-        self.client = CachedClient(self.backend, _disk_for(self.backend, settings))
+        self._link = Link(url if isinstance(url, Backend) and settings.enabled else _backend_for(settings))
+        self.registry = self._link.registry
+        self.client = self._link.client
         self.balancer = Balancer(self.client, settings)
         self.choose = self.balancer.choose
         self.achoose = self.balancer.achoose
@@ -53,22 +52,23 @@ class Discovery(Closeable):
         self.closed = False
         _open[self] = None
 
+    @property
+    def backend(self) -> Backend:
+        """The registry itself, with no cache in front: instances of every status, and its own extras."""
+        return self._link.backend
+
     def close(self) -> None:
         """Deregister what this process registered, and stop every thread."""
         self.closed = True
         _open.pop(self, None)
         self.balancer.close()
-        self.client.stop()
-        self.registry.close()
-        self.client.close()
+        self._link.close()
 
     def __repr__(self) -> str:
         return f"<Discovery {self.backend.description}>"
 
     def _after_fork(self) -> None:
-        self.backend = self.backend.forked()
-        self.registry.attach(self.backend)
-        self.client.attach(self.backend)
+        self._link.after_fork()
         self.balancer.after_fork()
 
 
@@ -102,14 +102,6 @@ def _backend_for(settings: Settings) -> Backend:
 
         return CompositeBackend(RegistryUrl.parse("composite://", settings), settings)
     return load_backend(RegistryUrl.parse(settings.url[0], settings), settings)
-
-
-def _disk_for(backend: Backend, settings: Settings) -> Any:
-    if not (backend.remote and settings.disk_cache):
-        return None
-    from discovery.cache.disk import DiskCache
-
-    return DiskCache(backend.url, settings)
 
 
 # Strong references: an entry stays registered, and is removed at exit, whether or not its owner keeps ours.

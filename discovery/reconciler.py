@@ -13,6 +13,7 @@ from discovery.errors import (
     DiscoveryError,
     NotRegisteredError,
     RegistryUnavailableError,
+    UnsupportedError,
     ValidationError,
 )
 from discovery.interfaces import ServiceRegistry
@@ -84,8 +85,8 @@ class Reconciler(ServiceRegistry):
         if not batch:
             return
         with self._claim(batch):
-            before = {key: self._entries[key] for key in batch if key in self._entries}
             with self._condition:
+                before = {key: self._entries[key] for key in batch if key in self._entries}
                 for key, registration in batch.items():
                     old = before.get(key)
                     self._entries[key] = (
@@ -95,21 +96,22 @@ class Reconciler(ServiceRegistry):
             try:
                 self._write(batch)
             except DiscoveryError as error:
-                if not keep_trying or isinstance(error, ValidationError):
+                if not keep_trying or isinstance(error, ValidationError | UnsupportedError):
                     self._undo(batch, before)
                 raise
 
     def deregister(self, registration: Registration) -> None:
-        """If this raises, the entry is still removed as soon as it can be."""
-        key = registration.key
-        if delegate := self._delegates.get(key):
-            return delegate.deregister(registration)
-        with self._condition:  # ahead of the claim, which may time out
-            self._forget(registration)
-        with self._claim([key]):
-            with self._condition:
-                self._forget(registration)
-            return self._remove([key])
+        self.deregister_all([registration])
+
+    def deregister_all(self, registrations: Iterable[Registration]) -> None:
+        """If this raises, the entries are still removed as soon as they can be."""
+        batch = {registration.key: registration for registration in registrations}
+        for key in self._delegates.keys() & batch.keys():
+            self._delegates[key].deregister(batch.pop(key))
+        if batch:
+            self._forget(batch.values())  # ahead of the claim, which may time out
+            with self._claim(batch):
+                self._remove(batch)
 
     def set_status(self, registration: Registration, status: Status) -> None:
         """The owner's status. It survives registering again, and ends with `UP` or deregistration."""
@@ -149,9 +151,8 @@ class Reconciler(ServiceRegistry):
             if self._closed:
                 return
             self._closed = True
-            for entry in list(self._entries.values()):
-                if entry.registration.ephemeral:
-                    self._forget(entry.registration)
+            held = [entry.registration for entry in self._entries.values()]
+            self._forget(registration for registration in held if registration.ephemeral)
             self._entries.clear()
             self._unwritten.clear()
         self._scheduler.stop()
@@ -190,17 +191,19 @@ class Reconciler(ServiceRegistry):
         with self._claim([key]):
             self._write([key])
 
-    def _forget(self, registration: Registration) -> None:
-        entry = self._entries.pop(registration.key, None)
-        self._unwritten.discard(registration.key)
-        self._leaving.setdefault(registration.key, entry.registration if entry else registration)
+    def _forget(self, registrations: Iterable[Registration]) -> None:
+        with self._condition:
+            for registration in registrations:
+                entry = self._entries.pop(key := registration.key, None)
+                self._unwritten.discard(key)
+                self._leaving.setdefault(key, entry.registration if entry else registration)
 
     def _undo(self, batch: dict[Key, Registration], before: dict[Key, _Entry]) -> None:
         # A write that timed out may have landed, so the old state is written back, not just remembered.
         with self._condition:
             for key, registration in batch.items():
                 if key not in before:
-                    self._forget(registration)
+                    self._forget([registration])
                 elif entry := self._entries.get(key):
                     self._entries[key] = entry._replace(registration=before[key].registration)
 
@@ -233,7 +236,8 @@ class Reconciler(ServiceRegistry):
             records = [self._entries[key].record for key in keys if key in self._entries]
             self._unwritten.difference_update(keys)  # first, so that a reset during the write counts
         try:
-            self._backend.register_all(records)
+            if records:
+                self._backend.register_all(records)
         except BaseException:
             self._mark_unwritten(keys)
             raise
@@ -243,7 +247,8 @@ class Reconciler(ServiceRegistry):
             records = [self._leaving[key] for key in keys if key in self._leaving]
         retry = False
         try:
-            self._backend.deregister_all(records)
+            if records:
+                self._backend.deregister_all(records)
         except RegistryUnavailableError:
             retry = True
             raise

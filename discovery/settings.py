@@ -27,7 +27,7 @@ class Settings(BalancingSettings, frozen=True, kw_only=True, forbid_unknown_fiel
     key_file: str | None = None
     timeout: Interval = 3.0
     trust_env: bool = False
-    static: dict[str, list[str | dict[str, Any]]] = {}
+    static: dict[str, str | list[str | dict[str, Any]]] = {}
     composite: Literal["merge", "first"] = "merge"
     sources: dict[str, str] = {}
 

@@ -34,6 +34,7 @@ class RegistryUrl(msgspec.Struct, frozen=True, kw_only=True):
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+    order: int = 0
     options: dict[str, str] = {}
 
     @classmethod
@@ -56,6 +57,8 @@ class RegistryUrl(msgspec.Struct, frozen=True, kw_only=True):
             username, _, password = login.partition(":")
             options |= {"username": unquote(username), "password": unquote(password)}
         shared = {name: options.pop(name, None) or getattr(settings, name) for name in _SHARED_WITH_SETTINGS}
+        if not re.fullmatch(r"-?[0-9]{1,9}", order := options.pop("order", "0")):
+            raise ConfigurationError(f"url {mask(text)!r} is not valid: order must be an integer")
         scheme = scheme.lower()
         return cls(
             scheme=scheme.removesuffix("+tls"),
@@ -63,6 +66,7 @@ class RegistryUrl(msgspec.Struct, frozen=True, kw_only=True):
             tls=scheme.endswith("+tls") or bool(shared["ca_file"] or shared["cert_file"]),
             hosts=addresses,
             path=unquote(path).rstrip("/"),
+            order=int(order),
             options=options,
             **shared,
         )
@@ -74,7 +78,7 @@ class RegistryUrl(msgspec.Struct, frozen=True, kw_only=True):
     def parse_options(self, declared: type[Options]) -> Options:
         """The query as a backend's own options."""
         for name in self.options.keys() - declared.__struct_fields__:
-            known = ", ".join(sorted((*declared.__struct_fields__, *_SHARED_WITH_SETTINGS)))
+            known = ", ".join(sorted((*declared.__struct_fields__, *_SHARED_WITH_SETTINGS, "order")))
             raise ConfigurationError(f"url {self} has the unknown option {name!r}; it takes {known}")
         try:
             return msgspec.convert(self.options, declared, strict=False)

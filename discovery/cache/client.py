@@ -4,7 +4,8 @@ import copy
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from discovery.backend import Backend
@@ -32,7 +33,7 @@ SAVE_SECONDS = 0.2
 TIDY_SECONDS = 60.0
 
 
-class CachedClient(DiscoveryClient):
+class CachedClient(DiscoveryClient, Subscription):
     """After a service's first lookup, reads take no lock and do no I/O."""
 
     def __init__(self, backend: Backend, disk: "DiskCache | None" = None) -> None:
@@ -87,6 +88,10 @@ class CachedClient(DiscoveryClient):
     async def asnapshot(self, service_id: str) -> Snapshot:
         return self._snapshots.get(service_id) or await off_loop(self._fetch, service_id)
 
+    def peek(self, service_id: str) -> Snapshot | None:
+        """The snapshot if there is one already. Never waits."""
+        return self._snapshots.get(service_id)
+
     def get_services(self) -> Sequence[str]:
         """Asks the registry each time."""
         self._check_open()
@@ -98,19 +103,22 @@ class CachedClient(DiscoveryClient):
         saved = self._disk.services() if self._disk else []
         return {name for name, snapshot in snapshots.items() if snapshot.known}.union(saved)
 
-    def subscribe(
-        self, service_id: str, listener: Listener, *, on_close: Callable[[], None] | None = None
-    ) -> Subscription:
+    def subscribe(self, service_id: str, listener: Listener) -> Subscription:
         """Waits for the registry's first answer. During an outage it returns, and delivers afterwards."""
-
-        def unsubscribe(subscription: QueuedSubscription) -> None:
-            self._unsubscribe(service_id, subscription)
-            if on_close:
-                on_close()
-
-        subscription = QueuedSubscription(listener, self._deliveries, unsubscribe)
+        subscription = self.listen(service_id, listener)
         with self._lock:
             feed = self._follow(service_id)
+        self._await_answer(feed)
+        if isinstance(error := feed.error, AuthError | ValidationError) and not self.peek(service_id):
+            subscription.close()
+            raise copy.copy(error)
+        return subscription
+
+    def listen(self, service_id: str, listener: Listener) -> Subscription:
+        """As `subscribe`, without waiting."""
+        subscription = QueuedSubscription(listener, self._deliveries, partial(self._unsubscribe, service_id))
+        with self._lock:
+            self._follow(service_id)
             self._subscriptions.setdefault(service_id, []).append(subscription)
             if service_id == EVERY_SERVICE:
                 current = [snapshot for snapshot in self._snapshots.values() if snapshot.known]
@@ -118,10 +126,6 @@ class CachedClient(DiscoveryClient):
                 current = [self._snapshots[service_id]] if service_id in self._snapshots else []
             for snapshot in current:
                 subscription.offer(snapshot)
-        self._await_answer(feed)
-        if not current and isinstance(feed.error, AuthError | ValidationError):
-            subscription.close()
-            raise copy.copy(feed.error)
         return subscription
 
     def close(self) -> None:

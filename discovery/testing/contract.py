@@ -1,6 +1,7 @@
-"""What every writable backend must do, as pytest tests.
+"""What every backend must do, as pytest tests.
 
 Subclass `BackendContract` as `Test...`, and provide a fixture `url` that names a running registry.
+A source that cannot be written subclasses `ReadOnlyContract`.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from discovery import (
     NoInstancesError,
     NotRegisteredError,
     Registration,
+    ServiceInstance,
     Snapshot,
     Status,
     UnsupportedError,
@@ -283,3 +285,30 @@ class BackendContract:
             assert await consumer.achoose(me.service_id) == me.to_instance()
             await provider.registry.aderegister(me)
             await await_until(lambda: not seen[-1].instances)
+
+
+class ReadOnlyContract:
+    """Also needs a fixture `listed`: the instances of one service that the source holds."""
+
+    @pytest.fixture
+    def consumer(self, url: str) -> Iterator[Discovery]:
+        with Discovery(url, disk_cache=False) as discovery:
+            yield discovery
+
+    def test_an_unknown_service_is_empty(self, consumer: Discovery) -> None:
+        assert not consumer.client.get_instances("nobody")
+        with pytest.raises(NoInstancesError):
+            consumer.choose("nobody")
+
+    def test_lookups_and_subscribers_agree(self, consumer: Discovery, listed: list[ServiceInstance]) -> None:
+        name, expected = listed[0].service_id, {instance.address for instance in listed}
+        seen: list[Snapshot] = []
+        with consumer.client.subscribe(name, seen.append):
+            wait_until(lambda: seen)
+        assert {instance.address for instance in seen[0].instances} == expected
+        assert {instance.address for instance in consumer.client.get_instances(name)} == expected
+        assert consumer.choose(name).address in expected
+
+    def test_writing_is_refused(self, consumer: Discovery) -> None:
+        with pytest.raises(UnsupportedError):
+            consumer.registry.register(Registration(service_id="orders", host="127.0.0.1", port=8001))
