@@ -60,6 +60,8 @@ class Backend(DiscoveryClient, ServiceRegistry):
     """The list lives elsewhere and can be lost: keep it on disk, and distrust it after an outage."""
     default_drain: float = 2.0
     """Seconds until every caller has learnt of a deregistration."""
+    default_hold_back: float = 15.0
+    """Seconds until every provider is listed again after the registry has lost its data."""
     poll_interval: float = 2.0
     """Seconds between reads when there is no watch."""
 

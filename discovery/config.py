@@ -22,7 +22,9 @@ FILE_VARIABLE = "DISCOVERY_CONFIG"
 DEFAULT_FILE = "discovery.toml"
 
 # Kubernetes sets the first two kinds in every pod beside a Service named `discovery` or `discovery-*`.
-_NOT_SETTINGS = re.compile(r"(\w+_)?PORT(_\d+_\w+)?|(\w+_)?SERVICE_\w+|SERVER_\w+|CONFIG")
+_NOT_SETTINGS = re.compile(
+    r"(\w+_)?PORT(_\d+_\w+=|=\w+://)|(\w+_)?SERVICE_(HOST|PORT)|PORT|SERVICE_|SERVER_|CONFIG="
+)
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -95,16 +97,16 @@ def _from_file() -> Iterator[Given]:
 
 def _from_prefixed(source: Mapping[str, Any], kind: str) -> Iterator[Given]:
     for name, value in source.items():
-        if not name.startswith(PREFIX):
+        if not str(name).startswith(PREFIX):
             continue
         if isinstance(value, str):
             value = value.strip() or None  # Compose and shells pass on an unset variable as a blank one
         given = Given(name.removeprefix(PREFIX).lower(), value, f"{kind} {name}")
         if given.key in _types():
             yield given
-        elif not _NOT_SETTINGS.fullmatch(name.removeprefix(PREFIX)):
+        elif not _NOT_SETTINGS.match(f"{name.removeprefix(PREFIX)}={value}"):
             # Other programs use this prefix too, so only a near miss is taken for a mistake.
-            if closest := _closest(given.key, cutoff=0.8):
+            if closest := _closest(given.key, cutoff=0.85):
                 raise ConfigurationError(_unknown(given, PREFIX + closest.upper()))
             _warn_once(_unknown(given, None))
 
@@ -117,12 +119,23 @@ def _convert(given: Given) -> Any:
         if isinstance(value, str):
             value = _parse_text(key, value)
         if key == "metadata":
-            return check_metadata(value)
+            return check_metadata(dict(_dotted(value)) if isinstance(value, Mapping) else value)
         if key == "services" and isinstance(value, Mapping):
             return {name: _service_settings(name, table) for name, table in value.items()}
+        if key in ("token", "password") and isinstance(value, str):
+            return value  # lax conversion would read "null" as no secret at all
         return msgspec.convert(value, _types()[key], strict=False)
     except (msgspec.MsgspecError, ValidationError) as error:
         raise ConfigurationError(f"bad value for {key!r} in {origin}: {error}") from None
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads the key `app.version` as a table within the table."""
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _service_settings(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,7 +182,8 @@ def _types() -> dict[str, Any]:
 def _closest(key: str, cutoff: float = 0.6) -> str | None:
     import difflib
 
-    return next(iter(difflib.get_close_matches(key.lower(), _types(), n=1, cutoff=cutoff)), None)
+    swapped = [name for name in _types() if sorted(name) == sorted(key)]
+    return next(iter(swapped or difflib.get_close_matches(key.lower(), _types(), n=1, cutoff=cutoff)), None)
 
 
 def _unknown(given: Given, suggestion: str | None) -> str:

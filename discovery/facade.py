@@ -11,6 +11,7 @@ import msgspec
 from discovery import config
 from discovery.backend import Backend, ReadOnlyBackend, load_backend
 from discovery.balancing.balancer import Balancer
+from discovery.errors import ConfigurationError
 from discovery.interfaces import Closeable
 from discovery.link import Link
 from discovery.model import Registration, ServiceInstance
@@ -36,12 +37,20 @@ class Discovery(Closeable):
             arguments["url"] = url
         elif settings is None:
             settings = url.settings
+        origins: dict[str, str] = {}
         if settings is None:
-            settings = config.load(arguments).settings
+            settings, origins = config.load(arguments)
         else:
             settings = msgspec.structs.replace(settings, **config.convert(arguments))
         self.settings: Settings = settings
-        self._link = Link(url if isinstance(url, Backend) and settings.enabled else _backend_for(settings))
+        try:
+            self._link = Link(
+                url if isinstance(url, Backend) and settings.enabled else _backend_for(settings)
+            )
+        except ConfigurationError as error:
+            raise ConfigurationError(
+                f"with the url from {origins.get('url', 'the settings')}: {error}"
+            ) from error
         self.registry = self._link.registry
         self.client = self._link.client
         self.balancer = Balancer(self.client, settings)

@@ -117,6 +117,8 @@ class ServiceInstance(msgspec.Struct, frozen=True, kw_only=True, gc=False):
             fields["instance_id"] = ""
         if "secure" in changes and self.scheme in ("http", "https"):
             fields["scheme"] = ""
+        if changes.get("scheme") == "http":
+            fields["secure"] = False
         return type(self)(**fields | changes)
 
     def to_dict(self) -> dict[str, Any]:

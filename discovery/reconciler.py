@@ -58,6 +58,7 @@ class Reconciler(ServiceRegistry):
         self._scheduler = Scheduler("reconciler", max_threads=2)
         self._entries: dict[Key, _Entry] = {}
         self._unwritten: set[Key] = set()
+        self._acknowledged: set[Key] = set()
         self._leaving: dict[Key, Registration] = {}
         self._claimed: set[Key] = set()
         self._delegates: dict[Key, ServiceRegistry] = {}
@@ -136,7 +137,8 @@ class Reconciler(ServiceRegistry):
 
     def is_registered(self, registration: Registration) -> bool:
         """Whether the registry has acknowledged the entry, as far as this process knows. No I/O."""
-        return registration.key in self._entries and registration.key not in self._unwritten
+        key = registration.key
+        return key in self._acknowledged and key in self._entries
 
     def delegate(self, registration: Registration, holder: ServiceRegistry | None) -> None:
         """Send writes for this instance to the process that holds it; None takes them back."""
@@ -196,6 +198,7 @@ class Reconciler(ServiceRegistry):
             for registration in registrations:
                 entry = self._entries.pop(key := registration.key, None)
                 self._unwritten.discard(key)
+                self._acknowledged.discard(key)
                 self._leaving.setdefault(key, entry.registration if entry else registration)
 
     def _undo(self, batch: dict[Key, Registration], before: dict[Key, _Entry]) -> None:
@@ -241,6 +244,10 @@ class Reconciler(ServiceRegistry):
         except BaseException:
             self._mark_unwritten(keys)
             raise
+        with self._condition:
+            self._acknowledged.update(
+                key for key in keys if key in self._entries and key not in self._unwritten
+            )
 
     def _remove(self, keys: Collection[Key]) -> None:
         with self._condition:
@@ -260,6 +267,7 @@ class Reconciler(ServiceRegistry):
     def _mark_unwritten(self, keys: Iterable[Key]) -> None:
         with self._condition:
             self._unwritten.update(key for key in keys if key in self._entries)
+            self._acknowledged -= self._unwritten
 
     # In the background
 
@@ -299,7 +307,8 @@ class Reconciler(ServiceRegistry):
     def _reconcile(self) -> None:
         if time.monotonic() >= self._rewrite_at:
             self._rewrite_at = time.monotonic() + jitter(REWRITE_SECONDS)
-            self._mark_unwritten(self._entries)
+            with self._condition:
+                self._unwritten.update(self._entries)
         with self._condition:
             records = [entry.record for key, entry in self._entries.items() if key not in self._unwritten]
         if records:

@@ -52,7 +52,7 @@ class Settings(BalancingSettings, frozen=True, kw_only=True, forbid_unknown_fiel
     health_timeout: Interval = 2.0
 
     # The cache
-    hold_back: Seconds = 15.0
+    hold_back: Seconds | None = None
     disk_cache: bool = True
     cache_dir: str | None = None
     cache_max_age: Seconds = 24 * 3600.0
@@ -60,7 +60,7 @@ class Settings(BalancingSettings, frozen=True, kw_only=True, forbid_unknown_fiel
     # Calling by name: these, and the inherited ones
     services: dict[str, dict[str, Any]] = {}
     """Balancing settings by service, over the global ones."""
-    service_hosts: tuple[str, ...] = ()
+    balanced_hosts: tuple[str, ...] = ()
     plain_hosts: tuple[str, ...] = ()
     metrics: bool = False
 

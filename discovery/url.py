@@ -46,7 +46,7 @@ class RegistryUrl(msgspec.Struct, frozen=True, kw_only=True):
             authority, tail = re.split(r"(?=[/?#]|$)", rest, maxsplit=1)
             login, _, hosts = authority.rpartition("@")
             path, _, query = tail.partition("?")
-            if "@" in path or "#" in tail:
+            if "#" in tail or re.match(r"[^=]*@", tail):
                 raise ValueError("percent-encode any / ? or # in a password, or set DISCOVERY_PASSWORD")
             addresses = tuple(_host_and_port(host.strip()) for host in hosts.split(",") if host.strip())
         except ValueError as error:
@@ -117,7 +117,7 @@ def split_urls(text: str) -> list[str]:
 
 def mask(url: str) -> str:
     """The URL without its secrets, even if it is malformed."""
-    url = re.sub(r"(?i)(token|password|secret)=[^&]*", r"\1=***", url)
+    url = re.sub(r"(?i)([?&]\w*(tok|pass|secret)\w*)=[^&]*", r"\1=***", url)
     return re.sub(r"(?s)^([\w+.-]+://)?.*@", r"\1***@", url)
 
 

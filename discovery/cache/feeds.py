@@ -45,8 +45,9 @@ class ServiceFeed(Follower[ServiceInstance]):
         return self._backend.get_instances(self.service_id)
 
     def _on_list(self, items: Iterable[ServiceInstance], policy: Policy | None, stale: bool) -> None:
-        seconds = self._backend.settings.hold_back if self._backend.remote else 0
-        hold_back = bool(seconds) and self.error is not None
+        if (seconds := self._backend.settings.hold_back) is None:
+            seconds = self._backend.default_hold_back
+        hold_back = self._backend.remote and seconds > 0 and self.error is not None
         self._emit(self.state.replace(items, policy, stale, hold_back=hold_back))
         if hold_back and self.state.held:
             self._release = self._scheduler.call_later(seconds, self._release_held)
