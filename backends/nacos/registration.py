@@ -1,0 +1,60 @@
+"""What a registration may say to Nacos, and what Nacos cannot store."""
+
+import re
+
+from msgspec.structs import force_setattr
+
+from discovery.errors import ValidationError
+from discovery.model import Registration, Status
+from discovery.nacos.messages import DEFAULT_CLUSTER
+from discovery.nacos.records import CLUSTER, RESERVED_KEYS, split_name, to_nacos
+
+MAX_METADATA_LENGTH = 1024
+GROUP_PATTERN = r"^[A-Za-z0-9_:.-]{1,128}\Z"
+CLUSTER_PATTERN = r"^[A-Za-z0-9-]{1,64}\Z"
+
+
+class NacosRegistration(Registration, frozen=True, kw_only=True, gc=False):
+    cluster: str | None = None
+    """Callers see it as the metadata `nacos.cluster`."""
+    persistent: bool = False
+    """The entry stays until it is deregistered, and Nacos checks its port."""
+
+    def __post_init__(self) -> None:
+        Registration.__post_init__(self)
+        if self.cluster and self.cluster != DEFAULT_CLUSTER:
+            force_setattr(self, "metadata", {**self.metadata, CLUSTER: self.cluster})
+
+    __hash__ = Registration.__hash__
+
+    @property
+    def ephemeral(self) -> bool:
+        return not self.persistent
+
+
+def check_name(service_id: str, default_group: str) -> tuple[str, str]:
+    """The group and the bare name."""
+    group, name = split_name(service_id, default_group)
+    if not re.match(GROUP_PATTERN, group) or not name or name.startswith("@") or "@@" in name:
+        raise ValidationError(f"service_id must be name or group@@name for Nacos; got {service_id!r:.80}")
+    return group, name
+
+
+def check_registration(registration: Registration, default_group: str) -> None:
+    if registration.service_id.startswith(f"{default_group}@@"):
+        raise ValidationError(f"service_id must leave out {default_group}@@, which is the default group")
+    check_name(registration.service_id, default_group)
+    for key in registration.metadata.keys() & RESERVED_KEYS:
+        raise ValidationError(f"metadata[{key!r}] is reserved: Nacos carries a field of the instance in it")
+    if not re.match(CLUSTER_PATTERN, cluster := registration.metadata.get(CLUSTER, DEFAULT_CLUSTER)):
+        raise ValidationError(f"cluster must be up to 64 letters, digits and hyphens; got {cluster!r:.80}")
+    # With the longest status, or an entry could be accepted that cannot be taken out of service.
+    stored = to_nacos(registration.replace(status=Status.OUT_OF_SERVICE)).metadata or {}
+    length = sum(
+        len(f"{key}{value}".encode("utf-16-le")) // 2 for key, value in stored.items()
+    )  # as Java counts
+    if length > MAX_METADATA_LENGTH:
+        raise ValidationError(
+            f"metadata has {length} characters, with the id and status that it carries;"
+            f" Nacos' limit is {MAX_METADATA_LENGTH}"
+        )

@@ -1,0 +1,1 @@
+"""Nacos' wire protocol, which the `nacos://` backend and the server's Nacos door share. No I/O."""
