@@ -1,0 +1,1 @@
+"""Several servers that act as one registry, through etcd."""

@@ -1,0 +1,231 @@
+"""An asyncio client for etcd 3.4 and later: one endpoint at a time, with TLS and a login that is renewed."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from discovery.errors import AuthError, RegistryUnavailableError
+
+from .messages import COMPARE_LEASE, COMPARE_VALUE, COMPARE_VERSION, pb
+from .options import EtcdOptions
+
+Message = Any
+
+CONNECT_TIMEOUT = 2.0
+TIMEOUT = 5.0
+PAGE = 5000
+# etcd takes 128 operations, nested ones included, and 1.5 MiB in a request.
+MAX_OPERATIONS = 127
+MAX_BYTES = 1_250_000
+
+_CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit the old one's backoff
+)
+# A member that is cut off from the others then ends its streams, instead of falling silent.
+_NEEDS_LEADER = ("hasleader", "true")
+_LOGIN_OUTDATED = ("invalid auth token", "revision of auth store is old", "user name is empty")
+_LOGIN_REFUSED = ("authentication failed", "permission denied", *_LOGIN_OUTDATED)
+
+
+class EtcdError(RegistryUnavailableError):
+    """etcd did not do what was asked, or may not have."""
+
+
+def put(key: bytes, value: bytes, lease: int = 0) -> Message:
+    return pb.Operation(put=pb.Put(key=key, value=value, lease=lease))
+
+
+def delete(key: bytes) -> Message:
+    return pb.Operation(delete=pb.Delete(key=key))
+
+
+def delete_if_leased(key: bytes, lease: int) -> Message:
+    condition = pb.Compare(key=key, target=COMPARE_LEASE, lease=lease)
+    return pb.Operation(txn=pb.Txn(conditions=[condition], operations=[delete(key)]))
+
+
+def has_value(key: bytes, value: bytes | None) -> Message:
+    """A condition for `commit`. None means that the key is absent."""
+    if value is None:
+        return pb.Compare(key=key, target=COMPARE_VERSION, version=0)
+    return pb.Compare(key=key, target=COMPARE_VALUE, value=value)
+
+
+def batches(operations: Iterable[Message]) -> Iterator[list[Message]]:
+    """Split operations into transactions that fit etcd's default limits."""
+    batch: list[Message] = []
+    size = 0
+    for operation in operations:
+        length = operation.ByteSize()
+        if batch and (len(batch) == MAX_OPERATIONS or size + length > MAX_BYTES):
+            yield batch
+            batch, size = [], 0
+        batch.append(operation)
+        size += length
+    if batch:
+        yield batch
+
+
+class Etcd:
+    """Calls raise `EtcdError` or `AuthError`. After one, `connect` moves on to the next endpoint."""
+
+    def __init__(self, options: EtcdOptions) -> None:
+        self._url = options.url
+        self._endpoints = random.sample(options.endpoints, len(options.endpoints))
+        self._channel: grpc.aio.Channel | None = None
+        self._methods: dict[str, Any] = {}
+        self._metadata: tuple[tuple[str, str], ...] = (_NEEDS_LEADER,)
+
+    @property
+    def endpoint(self) -> str:
+        return self._endpoints[0]
+
+    async def connect(self) -> None:
+        await self.close()
+        self._endpoints.append(self._endpoints.pop(0))
+        target = f"dns:///{self.endpoint}"
+        if (url := self._url).tls:
+            files = (url.ca_file, url.key_file or url.cert_file, url.cert_file)
+            # Read for each connection, so that renewed certificates need no restart.
+            try:
+                pems = [Path(file).read_bytes() if file else None for file in files]
+            except OSError as error:
+                raise EtcdError(f"cannot read a certificate for etcd: {error}") from None
+            credentials = grpc.ssl_channel_credentials(*pems)
+            self._channel = grpc.aio.secure_channel(target, credentials, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+        if url.username:
+            await self._log_in(CONNECT_TIMEOUT)
+        else:
+            await self._call("Lease/LeaseTimeToLive", pb.Lease(), pb.LeaseReply, CONNECT_TIMEOUT)
+
+    async def close(self) -> None:
+        channel, self._channel, self._methods = self._channel, None, {}
+        if channel:
+            await channel.close(None)
+
+    # Keys
+
+    async def commit(self, operations: Sequence[Message], conditions: Sequence[Message] = ()) -> int | None:
+        """Return the change's revision; 0 if nothing changed, and None if a condition does not hold."""
+        reply = await self._call("KV/Txn", pb.Txn(conditions=conditions, operations=operations), pb.TxnReply)
+        if not reply.succeeded:
+            return None
+        return int(reply.header.revision) if _changed_anything(reply) else 0
+
+    async def pages(
+        self, prefix: bytes, revision: int = 0, *, keys_only: bool = False
+    ) -> AsyncGenerator[tuple[int, Sequence[Message]], None]:
+        """Everything under a prefix as of one revision, by default the latest. Yields it with each page."""
+        request = pb.Range(key=prefix, end=_end(prefix), limit=PAGE, revision=revision, keys_only=keys_only)
+        while True:
+            reply = await self._call("KV/Range", request, pb.RangeReply, 6 * TIMEOUT)
+            request.revision = request.revision or reply.header.revision
+            yield request.revision, reply.items
+            if not reply.more:
+                return
+            request.key = reply.items[-1].key + b"\0"
+
+    async def watch(self, prefix: bytes, revision: int) -> AsyncGenerator[Sequence[Message], None]:
+        """Events from `revision` on, in lists that never split a revision. It ends only by raising."""
+        request = pb.Watch(create=pb.WatchCreate(key=prefix, end=_end(prefix), revision=revision))
+        call = self._method("Watch/Watch", pb.WatchReply, "stream_stream")(metadata=self._metadata)
+        try:
+            await call.write(request)
+            while (reply := await call.read()) is not grpc.aio.EOF:
+                if reply.canceled or reply.compacted:
+                    raise self._error(f"the watch ended: {reply.reason or 'its revision was compacted'}")
+                if reply.events:
+                    yield reply.events
+            raise self._error("the watch ended")
+        except grpc.aio.AioRpcError as error:
+            raise self._error(error.details()) from None
+        except asyncio.InvalidStateError:  # gRPC's word for a write to a call that has failed
+            raise self._error(await call.details()) from None
+        finally:
+            call.cancel()
+
+    async def compact(self, revision: int) -> None:
+        await self._call("KV/Compact", pb.Compact(revision=revision), pb.Reply, ignore="has been compacted")
+
+    # Leases
+
+    async def grant(self, lease: int, ttl: int) -> None:
+        await self._call("Lease/LeaseGrant", pb.Grant(id=lease, ttl=ttl), pb.Reply, ignore="already exists")
+
+    async def revoke(self, lease: int) -> None:
+        await self._call("Lease/LeaseRevoke", pb.Lease(id=lease), pb.Reply, ignore="lease not found")
+
+    async def renew(self, lease: int, timeout: float = TIMEOUT) -> None:
+        # etcd declares a stream both ways. One request and its one answer are the same on the wire.
+        reply = await self._call("Lease/LeaseKeepAlive", pb.Lease(id=lease), pb.LeaseReply, timeout)
+        if reply.ttl <= 0:
+            raise self._error("this node's lease has expired")
+
+    async def silence(self, lease: int) -> float:
+        """Whole seconds since a lease was last renewed."""
+        reply = await self._call("Lease/LeaseTimeToLive", pb.Lease(id=lease), pb.LeaseReply)
+        return max(0.0, reply.granted - reply.ttl - 1.0)
+
+    # Calls
+
+    async def _log_in(self, timeout: float) -> None:
+        self._metadata = (_NEEDS_LEADER,)
+        request = pb.Login(name=self._url.username, password=self._url.password or "")
+        reply = await self._call("Auth/Authenticate", request, pb.LoginReply, timeout, ignore="not enabled")
+        if reply.token:
+            self._metadata = (_NEEDS_LEADER, ("token", reply.token))
+
+    async def _call(
+        self, name: str, request: Message, reply_type: Any, timeout: float = TIMEOUT, ignore: str = "\0"
+    ) -> Message:
+        may_log_in = bool(self._url.username) and reply_type is not pb.LoginReply
+        while True:
+            try:
+                return await self._method(name, reply_type)(request, metadata=self._metadata, timeout=timeout)
+            except grpc.aio.AioRpcError as error:
+                problem = error.details() or error.code().name
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                problem = "the connection was closed"  # under this call, by `connect`
+            if ignore in problem:
+                return reply_type()
+            if not (may_log_in and any(text in problem for text in _LOGIN_OUTDATED)):
+                raise self._error(problem)
+            may_log_in = False
+            await self._log_in(timeout)
+
+    def _method(self, name: str, reply_type: Any, kind: str = "unary_unary") -> Any:
+        if name not in self._methods:
+            if not self._channel:
+                raise self._error("not connected")
+            self._methods[name] = getattr(self._channel, kind)(
+                f"/etcdserverpb.{name}", lambda request: request.SerializeToString(), reply_type.FromString
+            )
+        return self._methods[name]
+
+    def _error(self, problem: str | None) -> EtcdError | AuthError:
+        if problem and any(text in problem for text in _LOGIN_REFUSED):
+            return AuthError(f"etcd at {self.endpoint} refused this node's login: {problem}")
+        return EtcdError(f"etcd at {self.endpoint}: {problem}")
+
+
+def _end(prefix: bytes) -> bytes:
+    return prefix[:-1] + bytes([prefix[-1] + 1])
+
+
+def _changed_anything(transaction: Message) -> bool:
+    return any(
+        reply.HasField("put") or reply.delete.deleted or _changed_anything(reply.txn)
+        for reply in transaction.replies
+    )
