@@ -1,0 +1,5 @@
+from tests.support.registries import zookeeper
+
+
+class Server(zookeeper.Server):
+    scheme = "dubbo"
