@@ -30,6 +30,9 @@ class Catalog:
         self._statuses: Counter[str] = Counter()
         self._departed: dict[str, set[str]] = {}
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     @property
     def hash(self) -> str:
         """Eureka's check of a copy: how many instances have each status."""

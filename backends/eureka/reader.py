@@ -114,7 +114,7 @@ class Reader:
                 self._send_changes(watch, changes)
 
     def _fetch(self, changes: Changes, deadline: float) -> None:
-        now = time.monotonic()
+        now, size = time.monotonic(), len(self._catalog)
         reply = self._link.request("GET", f"{self._base}/apps/delta", deadline=deadline)
         has_deltas = reply.status != 403  # or it is not ready, which the next request shows
         continuous = now - self._fetched_at < DELTA_SECONDS and now < self._reread_at and not self._failure
@@ -128,8 +128,8 @@ class Reader:
             everything = self._link.request("GET", f"{self._base}/apps/", deadline=deadline, unwell=_unready)
             self._catalog.replace(self._listing(everything).entries(), delta, changes)
             self._reread_at = now + jitter(REREAD_SECONDS)
-            if continuous and not has_deltas:
-                changes.lost.clear()  # with no deltas, this is how every removal looks
+            if continuous and not has_deltas and len(self._catalog) * 2 >= size:
+                changes.lost.clear()  # with no deltas, only its size tells a loss from removals
         self._last_delta = reply.body
 
     def _listing(self, reply: Reply) -> Listing:
