@@ -204,6 +204,14 @@ def test_login_and_a_token_that_expires(me, caplog):
     class Guarded(Server):
         url = property(lambda self: f"nacos://ops:p%40ss%20w%2Brd%26@127.0.0.1:{self.port}")
 
+        def wait_until_ready(self):
+            def has_its_user():  # it makes one a moment after it starts to answer
+                with contextlib.suppress(AuthError):
+                    Server.wait_until_ready(self)
+                    return True
+
+            wait_until(has_its_user, 60)
+
     with Guarded(ENABLE_OPEN_API_AUTH="true", API_LOGIN_ONE_MINUTE_LIMIT=1000, **login) as server:
         for settings in ({}, {"username": "ops", "password": "wrong-secret"}):
             with Discovery(f"nacos://127.0.0.1:{server.port}", **settings) as stranger:
