@@ -1,0 +1,43 @@
+"""Keeps an agent's own outage from taking live instances away from callers. No I/O, no clock.
+
+When an agent thaws or restarts, every TTL on it has run out, and stays so until each app's next heartbeat.
+While it is away, its node's `serfHealth` fails. Neither says anything about the apps.
+"""
+
+from discovery.model import ServiceInstance, Status
+
+from .records import Entry, instances
+
+HEARTBEAT_GRACE_SECONDS = 4.0
+
+
+class Grace:
+    """For one service: an instance that was callable and has merely fallen silent stays so for a while."""
+
+    def __init__(self, node_seconds: float) -> None:
+        self._node_seconds = node_seconds
+        self._callable: set[str] = set()
+        self._ends: dict[str, float] = {}
+
+    def apply(self, entries: dict[str, Entry], now: float) -> tuple[list[ServiceInstance], float | None]:
+        """The instances, and when the first of those that were spared will be so no longer."""
+        shown, ends = [], {}
+        for instance, entry in zip(instances(entries), entries.values(), strict=True):
+            if entry.silent and instance.instance_id in self._callable:
+                seconds = self._node_seconds
+                if "serfHealth" not in entry.silent:
+                    seconds = min(seconds, HEARTBEAT_GRACE_SECONDS)
+                if now < (end := self._ends.get(instance.instance_id, now + seconds)):
+                    ends[instance.instance_id] = end
+                    instance = instance.replace(status=Status.UP)
+            shown.append(instance)
+        self._ends = ends
+        self._callable = {instance.instance_id for instance in shown if instance.status is Status.UP}
+        return shown, min(ends.values(), default=None)
+
+    def restart(self) -> None:
+        """The registry was out of reach, and only time with a working one counts."""
+        self._ends = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._callable)

@@ -1,0 +1,192 @@
+"""This process's entries. An entry lives on one agent, which must get its heartbeats and its removal."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from discovery.errors import RegistryUnavailableError, ValidationError
+from discovery.model import Registration
+
+from .._http import Address
+from . import drains, records
+from .api import Agents, is_unknown
+from .records import Service
+from .settings import Options
+
+logger = logging.getLogger("discovery.consul")
+
+
+class _Place(NamedTuple):
+    agent: Address
+    consul_id: str
+    token: str | None
+    """The agent goes on using the token that an entry was written with."""
+    drained: bool | None
+    """What KV said then; None if the token may not read it."""
+    contested: bool
+    """Another service may have taken the same id at the same moment."""
+
+
+class Registrar:
+    def __init__(self, agents: Agents, options: Options) -> None:
+        self._agents, self._options = agents, options
+        self._places: dict[tuple[str, str], _Place] = {}
+        self._warned = False
+
+    def check(self, registration: Registration) -> None:
+        records.definition(registration, records.service_ids(registration)[-1], self._options)
+
+    def register_all(self, registrations: Iterable[Registration]) -> None:
+        """A long batch keeps alive what it has written."""
+        beat_at = time.monotonic() + self._options.ttl / 2
+        for registration in registrations:
+            self.register(registration)
+            if time.monotonic() > beat_at:
+                beat_at = time.monotonic() + self._options.ttl / 2
+                for place in list(self._places.values()):
+                    self._beat(place)
+                beat_at = max(beat_at, time.monotonic() + self._options.ttl / 8)
+
+    def register(self, registration: Registration) -> None:
+        place = self._places.get(registration.key)
+        try:
+            self._write(registration, place.agent if place else None, self._agents.deadline())
+        except RegistryUnavailableError:
+            self._release(registration)
+            raise
+
+    def deregister(self, registration: Registration) -> None:
+        deadline = self._agents.deadline()
+        place = self._places.get(registration.key)
+        failure = None
+        for address in [place.agent] if place else self._agents.link.addresses:
+            try:
+                _, consul_id, exists = self._find(registration, address, deadline)
+                if exists:
+                    reply = self._agents.ask(address, deadline).agent.service.deregister(consul_id)
+                    if not is_unknown(reply):
+                        self._agents.require(reply, f"deregister {registration.instance_id!r}")
+            except RegistryUnavailableError as error:
+                failure = error
+        if failure:
+            raise failure
+        self._places.pop(registration.key, None)
+
+    def renew(self, registrations: Sequence[Registration]) -> Iterator[Registration]:
+        alive: defaultdict[str, list[tuple[Registration, _Place]]] = defaultdict(list)
+        silent: set[Address] = set()
+        token = self._agents.token()
+        for registration in registrations:
+            place = self._places.get(registration.key)
+            try:
+                if place and place.agent in silent:
+                    self._release(registration)
+                elif place and place.token == token and self._beat(place) and self._kept(registration, place):
+                    alive[registration.service_id].append((registration, place))
+                    continue
+            except RegistryUnavailableError:
+                if not (place and self._release(registration)):
+                    raise
+                silent.add(place.agent)
+            yield registration
+        yield from self._drained_or_resumed(alive)
+
+    def _release(self, registration: Registration) -> bool:
+        """Let the entry move to another agent, if there is one. The copy that stays behind is reaped."""
+        if several := len(self._agents.link.addresses) > 1:
+            self._places.pop(registration.key, None)
+        return several
+
+    def _write(self, registration: Registration, address: Address | None, deadline: float) -> None:
+        token = self._agents.token()
+        address, consul_id, exists = self._find(registration, address, deadline)
+        # Checks before the key, the reverse of an operator's order: a drain in progress is never undone.
+        old_checks = drains.checks_on(self._agents, address, consul_id, deadline) if exists else {}
+        drained = self._is_drained(registration, address, deadline)
+        definition = records.definition(registration, consul_id, self._options)
+        maintenance = records.maintenance_check(consul_id, drains.KEPT)
+        if drained:
+            definition["extra_checks"].append(maintenance)
+        # Noted first, as a write that times out may still land. With no token, the next renewal writes again.
+        place = _Place(address, consul_id, token, drained, contested=not exists)
+        self._places[registration.key] = place._replace(token="")
+        agent = self._agents.ask(address, deadline).agent
+        self._agents.require(agent.service.register(**definition), f"register {registration.instance_id!r}")
+        if exists:
+            self._beat(place, deadline)  # a check that was there keeps its status
+        wanted = {check["CheckID"] for check in definition["extra_checks"]}
+        for check in old_checks.values():
+            own = check.id.startswith(f"{records.heartbeat_id(consul_id)}:")
+            resumed = check.id == maintenance["CheckID"] and check.notes == drains.KEPT and drained is False
+            if (resumed or (own and check.id not in wanted)) and not is_unknown(
+                reply := agent.check.deregister(check.id)
+            ):
+                self._agents.require(reply, f"remove the check {check.id!r}")
+        self._places[registration.key] = place
+
+    def _find(
+        self, registration: Registration, address: Address | None, deadline: float | None
+    ) -> tuple[Address, str, bool]:
+        """The agent, the Consul id that the entry has or can take there, and whether it has it."""
+        place, candidates = self._places.get(registration.key), records.service_ids(registration)
+        free = []
+        for consul_id in sorted(candidates, key=lambda each: not place or each != place.consul_id):
+            reply = self._agents.ask(address, deadline).agent.service_definition(consul_id)
+            address = reply.address
+            if is_unknown(reply):
+                free.append(consul_id)
+            elif reply.status == 403 and consul_id != candidates[-1]:
+                continue  # another service's, which this token may not see
+            elif self._agents.link.decode(reply, Service, "read the entry").name == registration.service_id:
+                return address, consul_id, True
+        if not (address and free):
+            raise ValidationError(f"instance_id {registration.instance_id!r} is taken by another service")
+        return address, free[0], False
+
+    def _beat(self, place: _Place, deadline: float | None = None) -> bool:
+        check = self._agents.ask(place.agent, deadline).agent.check
+        reply = check.ttl_pass(records.heartbeat_id(place.consul_id))
+        return not is_unknown(reply) and bool(self._agents.require(reply, "take a heartbeat"))
+
+    def _kept(self, registration: Registration, place: _Place) -> bool:
+        if not place.contested:
+            return True
+        if self._places.get(registration.key) is place:
+            self._places[registration.key] = place._replace(contested=False)
+        return self._find(registration, place.agent, None)[2]
+
+    def _is_drained(self, registration: Registration, address: Address, deadline: float) -> bool | None:
+        reply = self._agents.ask(address, deadline).kv.get(drains.key(*registration.key))
+        if reply.status != 403:
+            return reply.status != 404 and bool(self._agents.require(reply, "look for a drain"))
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "a drain will not outlive a restart of this app: its token may not read %s in KV",
+                drains.PREFIX,
+            )
+        return None
+
+    def _drained_or_resumed(
+        self, by_service: dict[str, list[tuple[Registration, _Place]]]
+    ) -> Iterator[Registration]:
+        """How an operator who cannot reach this agent is heard: writing the entry again applies the key."""
+        for name, held in by_service.items():
+            if not (
+                held := [(registration, place) for registration, place in held if place.drained is not None]
+            ):
+                continue
+            try:
+                kv = self._agents.ask(held[0][1].agent).kv
+                reply = kv.get(drains.folder(name), keys=True, consistency="stale")
+            except RegistryUnavailableError:
+                return  # the agent has no server, and the heartbeats matter more
+            if reply.status in (200, 404):
+                keys = set(
+                    self._agents.link.decode(reply, list[str], "list drains") if reply.status == 200 else ()
+                )
+                for registration, place in held:
+                    if (drains.key(*registration.key) in keys) != place.drained:
+                        yield registration
