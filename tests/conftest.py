@@ -10,7 +10,7 @@ from tests.support import Process
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-pytest.register_assert_rewrite("discovery.testing.contract")
+pytest.register_assert_rewrite("discovery.testing.contract", "tests.faults.outages")
 
 # A developer's own settings must not reach a test, nor a test their registry.
 for name in list(os.environ):

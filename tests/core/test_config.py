@@ -73,7 +73,7 @@ def test_a_mistake_is_named_with_its_source(monkeypatch, name, text, message):
 
 
 def test_a_mistake_in_the_file_or_the_arguments(file):
-    with pytest.raises(ConfigurationError, match="'retrys' in the argument.*retries"):
+    with pytest.raises(ConfigurationError, match=r"'retrys' in the argument.*retries"):
         Discovery(retrys=1)
     file.write_text("[services.orders]\nretrys = 1\n")
     with pytest.raises(ConfigurationError, match=r"discovery\.toml.*'orders'.*retrys"):
