@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from urllib.parse import unquote
 
 from kazoo.exceptions import BadVersionError, NoAuthError, NoNodeError
-from kazoo.protocol.serialization import Exists, GetACL, SetData
+from kazoo.protocol.serialization import Exists, SetData
 
 from discovery.errors import NotRegisteredError, ValidationError
 from discovery.model import Registration, ServiceInstance, Status
@@ -16,7 +16,7 @@ from discovery.url import RegistryUrl
 from . import curator, writing
 from .base import TreeBackend
 from .curator import entry_name
-from .tree import Tree, node_name
+from .tree import MALFORMED, Tree, node_name
 from .writing import Node
 
 
@@ -62,7 +62,7 @@ class ZookeeperBackend(TreeBackend):
         found = writing.read(self._link.open(), [entry, drain])
         try:
             status = curator.decode(name, entry_name(instance_id), found[entry][0]).status
-        except (KeyError, ValueError):
+        except (KeyError, *MALFORMED):
             return Status.UNKNOWN
         return Status.OUT_OF_SERVICE if drain in found else status
 
@@ -117,10 +117,7 @@ class ZookeeperBackend(TreeBackend):
         if not drained:
             writing.remove(connection, [marker] if instance_id else [])
         elif entries:
-            # Whoever may read the service must be able to read its drains, and nobody else.
-            directory = next(iter(entries)).rpartition("/")[0]
-            ((acl, _),) = connection.call([GetACL(directory)])
-            writing.put(connection, [Node(marker)], acl, containers=True)
+            self._put_drain(connection, Node(marker), like=next(iter(entries)).rpartition("/")[0])
         else:
             raise NotRegisteredError(f"{service_id!r} has no instance {instance_id!r}")
         # Spring's callers read only the entry. If its owner has just rewritten it, that version stands.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, TypeVar
 
 import msgspec
+from kazoo.protocol.serialization import GetACL
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE, READ_ACL_UNSAFE
 
 from discovery.backend import Backend, Cancel, Sink
@@ -17,7 +18,7 @@ from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
 from . import writing
-from .connection import Link
+from .connection import Connection, Link
 from .tree import Tree, Watch, node_name
 from .writing import Node
 
@@ -50,7 +51,7 @@ class TreeBackend(Backend):
         self._acl = _ACLS[options.acl or ("private" if url.username else "open")]
         self._link = Link(url, settings.timeout, options.session_timeout, lambda: self.on_reset())
         self._scheduler = Scheduler("zookeeper-watch", max_threads=4)
-        self._held: dict[tuple[str, str], Node] = {}
+        self._held: dict[tuple[str, str], str] = {}
         self._sessions: set[int] = set()
         self._own_tree: Tree | None = None
         self._own_tree_lock = threading.Lock()
@@ -105,11 +106,11 @@ class TreeBackend(Backend):
             return
         nodes = self._nodes(registrations)
         likely = {path for node in nodes for path in node.replaces}
-        likely.update(self._held[each.key].path for each in registrations if each.key in self._held)
+        likely.update(self._held[each.key] for each in registrations if each.key in self._held)
         connection = self._link.open()
         self._sessions.add(connection.session_id)
         writing.put(connection, nodes, self._acl, containers=self.containers, likely=likely)
-        self._held.update(zip((each.key for each in registrations), nodes, strict=True))
+        self._held.update((each.key, node.path) for each, node in zip(registrations, nodes, strict=True))
 
     def deregister(self, registration: Registration) -> None:
         self.deregister_all([registration])
@@ -123,6 +124,11 @@ class TreeBackend(Backend):
     @abstractmethod
     def _paths(self, registrations: Sequence[Registration]) -> list[str]:
         """Every node that may stand for one of the registrations."""
+
+    def _put_drain(self, connection: Connection, drain: Node, like: str) -> None:
+        """It takes the ACL of the directory `like`: whoever may read a service must see its drains."""
+        ((acl, _),) = connection.call([GetACL(like)])
+        writing.put(connection, [drain], acl, containers=self.containers)
 
     def close(self) -> None:
         self._scheduler.stop()

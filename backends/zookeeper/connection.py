@@ -1,5 +1,6 @@
 """One connection to ZooKeeper at a time, and the session that outlives it."""
 
+import functools
 import logging
 import threading
 import time
@@ -75,8 +76,8 @@ class Connection:
         url: RegistryUrl,
         timeout: float,
         session_timeout: float,
-        session: Session | None,
         on_lost: Callable[[], None],
+        session: Session | None,
     ) -> None:
         self.session = session
         """The one to resume until this connects, and then the one that the server granted."""
@@ -231,7 +232,7 @@ class Link:
         self, url: RegistryUrl, timeout: float, session_timeout: float, on_lost: Callable[[], None]
     ) -> None:
         self._url = url
-        self._connect = lambda session: Connection(url, timeout, session_timeout, session, on_lost)
+        self._connect = functools.partial(Connection, url, timeout, session_timeout, on_lost)
         self._lock = threading.Lock()
         self._current: Connection | None = None
         self._closed = False
@@ -243,7 +244,7 @@ class Link:
             connection = self._current
             if not connection or connection.error:
                 try:
-                    connection = self._current = self._connect(connection and connection.session)
+                    connection = self._current = self._connect(connection.session if connection else None)
                 except OSError as error:  # out of descriptors
                     raise RegistryUnavailableError(f"cannot connect to {self._url}: {error}") from None
                 connection.start()

@@ -1,5 +1,6 @@
 """An instance as Curator stores it, with Spring Cloud's payload."""
 
+import codecs
 import contextlib
 import functools
 import re
@@ -10,7 +11,7 @@ import msgspec
 from discovery.errors import ValidationError
 from discovery.model import Registration, ServiceInstance, Status, check_weight
 
-from .tree import node_name
+from .tree import MALFORMED, node_name
 
 _SPRING_PAYLOAD = "org.springframework.cloud.zookeeper.discovery.ZookeeperInstance"
 _URI_SPEC = re.compile(r"(?:[^{}]|\{[^{}]+\})*").fullmatch
@@ -69,10 +70,7 @@ _decode = msgspec.json.Decoder(Record, strict=False).decode
 
 
 def read_record(data: bytes) -> Record:
-    try:
-        return _decode(data.removeprefix(b"\xef\xbb\xbf"))
-    except msgspec.DecodeError as error:
-        raise ValueError(error) from None
+    return _decode(data.removeprefix(codecs.BOM_UTF8))
 
 
 def entry_name(instance_id: str) -> str:
@@ -139,7 +137,7 @@ def with_drain(data: bytes, drained: bool) -> bytes:
     try:
         record = msgspec.json.decode(data)
         _show_drain(record["payload"]["metadata"], drained)
-    except (msgspec.DecodeError, AttributeError, LookupError, TypeError):
+    except (*MALFORMED, AttributeError, LookupError, TypeError):
         return data
     return msgspec.json.encode(record)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
+import msgspec
 from kazoo.exceptions import NoAuthError, NoNodeError
 from kazoo.protocol.serialization import Exists, GetChildren, GetData
 
@@ -17,6 +18,8 @@ from discovery.scheduler import Scheduler
 from .connection import Connection
 
 T = TypeVar("T")
+
+MALFORMED = (ValueError, msgspec.DecodeError, RecursionError)
 
 _FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\U0010ffff]|\A\.(?=\.?\Z)")
 
@@ -178,6 +181,6 @@ class Watch(Tree, Generic[T]):
 def _parse(path: str, parse: Callable[..., T], *arguments: object) -> T | None:
     try:
         return parse(*arguments)
-    except (ValueError, RecursionError) as problem:
+    except MALFORMED as problem:
         skip_record(path, problem)
         return None

@@ -1,5 +1,8 @@
+import contextlib
 import os
 from pathlib import Path
+
+from kazoo.client import KazooClient
 
 from tests.support import Process, require, unavailable
 from tests.support.registries import RealRegistry
@@ -38,3 +41,14 @@ class Server(RealRegistry):
             "-Dznode.container.checkIntervalMs=1000",
             *("-cp", CLASSPATH, "org.apache.zookeeper.server.quorum.QuorumPeerMain", file),
         )
+
+    @contextlib.contextmanager
+    def client(self, **options):
+        """A plain kazoo client, to stand for other tools."""
+        client = KazooClient(f"127.0.0.1:{self.port}", **options)
+        client.start(timeout=60)
+        try:
+            yield client
+        finally:
+            client.stop()
+            client.close()
