@@ -175,4 +175,10 @@ class Services(Message):
     stale: bool = False
 
 
-AnyMessage = Reply | Instances | Services
+class Health(Message):
+    """Sent when the server becomes stale or current, and on connecting to a stale one."""
+
+    stale: bool
+
+
+AnyMessage = Reply | Instances | Services | Health

@@ -51,24 +51,15 @@ def serve(
     etcd: Annotated[
         str | None, _option("ETCD", "Join the cluster on this etcd.", "Cluster", metavar="URLS")
     ] = None,
-    etcd_prefix: Annotated[str, _option("ETCD_PREFIX", "The start of every key.", "Cluster")] = "/discovery",
-    etcd_username: Annotated[
-        str | None,
-        _option("ETCD_USERNAME", "Its password goes in DISCOVERY_SERVER_ETCD_PASSWORD.", "Cluster"),
+    advertise: Annotated[
+        str | None, _option("ADVERTISE", "This node's address.", "Cluster", metavar="HOST:PORT")
     ] = None,
-    etcd_password_file: Annotated[
-        Path | None, _option("ETCD_PASSWORD_FILE", "Or in this file.", "Cluster")
-    ] = None,
-    etcd_ca: Annotated[Path | None, _option("ETCD_CA", "The CA of etcd's certificate.", "Cluster")] = None,
-    etcd_cert: Annotated[Path | None, _option("ETCD_CERT", "A client certificate.", "Cluster")] = None,
-    etcd_key: Annotated[Path | None, _option("ETCD_KEY", "Its private key.", "Cluster")] = None,
-    node_name: Annotated[str | None, _option("NODE_NAME", "What to call this node.", "Cluster")] = None,
 ) -> None:
     """Run the built-in registry, with its console."""
     given = dict(locals())
     from discovery.server import app as server
     from discovery.server.options import Limits, Options
-    from discovery.server.tokens import configured_tokens, read_text
+    from discovery.server.tokens import configured_tokens
 
     try:
         limits = msgspec.convert(dict(each.partition("=")[::2] for each in limit or ()), Limits, strict=False)
@@ -76,12 +67,7 @@ def serve(
         raise ConfigurationError(
             f"bad --limit: {error}; there are {', '.join(Limits.__struct_fields__)}"
         ) from None
-    password = os.environ.get("DISCOVERY_SERVER_ETCD_PASSWORD")
-    given |= {
-        "limits": limits,
-        "mirror": tuple(mirror or ()),
-        "etcd_password": read_text(etcd_password_file).strip() if etcd_password_file else password,
-    }
+    given |= {"limits": limits, "mirror": tuple(mirror or ())}
     options = Options(**{name: given[name] for name in Options.__struct_fields__})
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("discovery").setLevel(logging.INFO)

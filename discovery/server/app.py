@@ -26,6 +26,7 @@ from discovery.server.database import Database
 from discovery.server.doors.guard import guard, is_loopback
 from discovery.server.doors.link import Links
 from discovery.server.doors.websocket import WebSocketDoor
+from discovery.server.events import Dismissed
 from discovery.server.governance import Governance
 from discovery.server.history import History
 from discovery.server.operations import Operations
@@ -117,6 +118,11 @@ class Server:
 
         self.spawn(repeat())
 
+    async def dismiss(self) -> None:
+        """Send the clients of every door to another server."""
+        self.registry.bus.emit(Dismissed())
+        await self.websocket.dismiss()
+
     def stop(self) -> None:
         self._stop.set()
 
@@ -193,7 +199,7 @@ class Server:
         listener.close()
         for part in reversed(self.parts):
             await part.hand_over()
-        await self.websocket.dismiss()
+        await self.dismiss()
 
     async def _close(self) -> None:
         async with contextlib.AsyncExitStack() as stack:

@@ -32,11 +32,24 @@ class ListingChanged(msgspec.Struct, gc=False):
     service: "Service"
 
 
-class HoldsChanged(msgspec.Struct, gc=False):
-    """The holder wrote or gave up these entries. `entry.record_of(holder)` is None for the latter."""
+class Held(msgspec.Struct, gc=False):
+    """The holder wrote these entries, perhaps as they were. `entry.record_of(holder)` is what it wrote."""
 
     holder: "Holder"
     entries: Sequence["Entry"]
+
+
+class Releasing(msgspec.Struct, gc=False):
+    """The holder is about to lose these entries. A listener may `publish` them under another holder."""
+
+    holder: "Holder"
+    entries: Sequence["Entry"]
+    explicit: bool
+    """It deregistered them. Otherwise its connection closed, or its lease ran out."""
+
+
+class Dismissed(msgspec.Struct):
+    """Every door sends its clients to another server."""
 
 
 class StaleChanged(msgspec.Struct):
@@ -48,7 +61,7 @@ class Touched(msgspec.Struct):
 
 
 class Bus:
-    """Listeners run at once, in order. They take note and return; they do not change the registry."""
+    """Listeners run at once, in order. Only one of `Releasing` may change the registry."""
 
     def __init__(self) -> None:
         self._listeners: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)

@@ -23,15 +23,17 @@ class Leases:
         self._due: dict[int, set[LeaseKey]] = {}
 
     async def grant(self, namespace: str, instances: Sequence[ServiceInstance], ttl: float) -> None:
-        self.registry.publish(self.holder, namespace, instances)
         for instance in instances:
             self._extend((namespace, *instance.key), ttl)
+        self.registry.publish(self.holder, namespace, instances)
+
+    def ttl(self, key: LeaseKey) -> float | None:
+        return self._leases[key][0] if key in self._leases else None
 
     async def renew(self, key: LeaseKey) -> float | None:
         """The lease's length, or None if it has ended."""
-        if key not in self._leases:
-            return None
-        self._extend(key, ttl := self._leases[key][0])
+        if ttl := self.ttl(key):
+            self._extend(key, ttl)
         return ttl
 
     async def revoke(self, key: LeaseKey) -> None:
@@ -42,7 +44,7 @@ class Leases:
         self._now += 1
         for key in self._due.pop(self._now, ()):
             del self._leases[key]
-            self.registry.withdraw(self.holder, key[0], [key[1:]])
+            self.registry.withdraw(self.holder, key[0], [key[1:]], explicit=False)
 
     def _extend(self, key: LeaseKey, ttl: float) -> None:
         self._forget(key)

@@ -1,4 +1,4 @@
-"""What clients may ask of the registry. Every front door comes through here, for the same rights and limits."""
+"""What clients may ask of the registry. Every door comes through here, for the same rights and limits."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -26,10 +26,8 @@ class Operations:
         self._by_address: Counter[str] = Counter()
 
     def check_ready(self) -> None:
-        if self._registry.starting or self._registry.stopping:
-            raise RegistryUnavailableError(
-                f"the server is {'stopping' if self._registry.stopping else 'starting'}"
-            )
+        if refusal := self._registry.refusal:
+            raise RegistryUnavailableError(f"the server is {refusal}")
 
     def connect(self, address: str) -> None:
         """Count a connection, or refuse it. Each one that was counted ends with `disconnect`."""

@@ -36,13 +36,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     nacos_port: int | None = None
 
     etcd: str | None = None
-    etcd_prefix: str = "/discovery"
-    etcd_username: str | None = None
-    etcd_password: str | None = None
-    etcd_ca: Path | None = None
-    etcd_cert: Path | None = None
-    etcd_key: Path | None = None
-    node_name: str | None = None
+    advertise: str | None = None
 
     def __repr__(self) -> str:
         return f"<Options for {self.host}:{self.port}>"  # URLs and passwords stay out of logs

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 class Part:
-    """Parts start in order and stop in reverse. Stopping may come without a start, or in the middle of one."""
+    """Parts start in order and stop in reverse. `stop` may come without a start, or during one."""
 
     def __init__(self, server: "Server") -> None:
         """Add routes, tables, metrics and listeners here; replace the store or the leases. No I/O."""

@@ -7,10 +7,11 @@ import msgspec
 from discovery.model import ServiceInstance, Status
 from discovery.server.events import (
     Bus,
-    HoldsChanged,
+    Held,
     InstancesChanged,
     ListingChanged,
     PolicyChanged,
+    Releasing,
     StaleChanged,
     Touched,
 )
@@ -106,8 +107,17 @@ class Registry:
         """This node may be missing changes. Pushes and lookups say so."""
         self.starting = True
         """It has yet to load everything, and front doors turn clients away."""
+        self.accepting = True
+        """A node that would rather its clients used another sets this to False."""
         self.stopping = False
         """Connections are being closed by the server, so their instances have not left."""
+
+    @property
+    def refusal(self) -> str | None:
+        """Why clients are turned away, if they are."""
+        if self.stopping or self.starting:
+            return "stopping" if self.stopping else "starting"
+        return None if self.accepting else "unavailable"
 
     def service(self, namespace: str, name: str) -> Service:
         """An unknown service reads as an empty one."""
@@ -120,7 +130,7 @@ class Registry:
     # Holding
 
     def publish(self, holder: Holder, namespace: str, instances: Iterable[ServiceInstance]) -> None:
-        """Create or replace the holder's records. Of several holders of an id, the latest to come is shown."""
+        """Create or replace the holder's records. Of an id's holders, the latest to come is shown."""
         changes: dict[Service, list[str]] = {}
         written, listed = [], []
         for instance in instances:
@@ -137,7 +147,7 @@ class Registry:
                     self._show(entry)
                 changed = True
             elif entry.record_of(holder) == record:
-                continue
+                changed = False
             else:
                 if entry.claims or entry.holder is not holder:
                     entry.claims = (entry.claims or {entry.holder: entry.record}) | {holder: record}
@@ -147,12 +157,15 @@ class Registry:
             written.append(entry)
             if changed:
                 changes.setdefault(service, []).append(instance_id)
-        self._announce(holder, written, changes, listed)
+        self.bus.emit(Held(holder, written))
+        self._announce(changes, listed)
 
-    def withdraw(self, holder: Holder, namespace: str, keys: Iterable[tuple[str, str]]) -> None:
+    def withdraw(
+        self, holder: Holder, namespace: str, keys: Iterable[tuple[str, str]], *, explicit: bool = True
+    ) -> None:
         """Give up these instances, each named by service and id. Other holders keep theirs."""
         entries = (self.service(namespace, name).entries.get(instance_id) for name, instance_id in keys)
-        self.drop(holder, [entry for entry in entries if entry])
+        self.drop(holder, filter(None, entries), explicit=explicit)
 
     def replace(
         self, holder: Holder, namespace: str, name: str, instances: Sequence[ServiceInstance]
@@ -167,16 +180,16 @@ class Registry:
         for key in list(holder.watching):
             self.unwatch(holder, *key)
         if not self.stopping:
-            self.drop(holder, list(holder.entries))
+            self.drop(holder, holder.entries, explicit=False)
 
-    def drop(self, holder: Holder, entries: Iterable[Entry]) -> None:
+    def drop(self, holder: Holder, entries: Iterable[Entry], *, explicit: bool = True) -> None:
+        if not (held := list(holder.entries.intersection(entries))):
+            return
+        self.bus.emit(Releasing(holder, held, explicit))
         changes: dict[Service, list[str]] = {}
-        dropped, unlisted = [], []
-        for entry in entries:
-            if entry not in holder.entries:
-                continue
+        unlisted = []
+        for entry in held:
             holder.entries.remove(entry)
-            dropped.append(entry)
             service = entry.service
             if entry.claims:
                 del entry.claims[holder]
@@ -191,7 +204,7 @@ class Registry:
                     unlisted.append(service)
                     self._tidy(service)
             changes.setdefault(service, []).append(entry.instance_id)
-        self._announce(holder, dropped, changes, unlisted)
+        self._announce(changes, unlisted)
 
     # Watching. Each door does its own pushing; this is who consumes what.
 
@@ -268,15 +281,11 @@ class Registry:
         entry.shown, entry.status = entry.record if shown == entry.record else shown, instance.status
         return shown != before
 
-    def _announce(
-        self, holder: Holder, entries: list[Entry], changes: dict[Service, list[str]], flipped: list[Service]
-    ) -> None:
+    def _announce(self, changes: dict[Service, list[str]], flipped: list[Service]) -> None:
         for service, ids in changes.items():
             self._changed(service, ids)
         for service in flipped:
             self.bus.emit(ListingChanged(service))
-        if entries:
-            self.bus.emit(HoldsChanged(holder, entries))
 
     def _changed(self, service: Service, ids: list[str]) -> None:
         self.revision = service.revision = self.revision + 1

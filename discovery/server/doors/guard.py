@@ -33,6 +33,12 @@ def public(handler: H) -> H:
     return handler
 
 
+def anytime(handler: H) -> H:
+    """Mark a handler that answers even while the server turns clients away."""
+    handler.anytime = True  # type: ignore[attr-defined]
+    return handler
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -80,7 +86,8 @@ def guard(server: "Server") -> Middleware:
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if not getattr(request.match_info.handler, "public", False):
-                server.operations.check_ready()
+                if not getattr(request.match_info.handler, "anytime", False):
+                    server.operations.check_ready()
                 request[CALLER] = identify(server.tokens, request.headers, request.remote or "")
             return await handler(request)
         except DiscoveryError as error:

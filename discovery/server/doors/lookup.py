@@ -46,7 +46,7 @@ class Lookups:
 
     def answer(self, data: bytes) -> bytes | None:
         registry = self._registry
-        if len(data) > _MAX_REQUEST_BYTES or registry.starting or registry.stopping:
+        if len(data) > _MAX_REQUEST_BYTES or registry.refusal:
             return None
         if not (asked := self._allowed.get(data) or self._allow(data)):
             return None

@@ -15,7 +15,7 @@ from discovery.server.state import Registry, ServiceKey, json_list
 if TYPE_CHECKING:
     from discovery.server.doors.websocket import Connection
 
-# After a round of pushes, the next waits about as long as that one took, so a burst cannot take the whole core.
+# After a round of pushes, the next waits about as long as it took, so a burst cannot take the whole core.
 _SECONDS_PER_PUSH = 10e-6
 _SECONDS_PER_BYTE = 1e-9
 _MAX_REST_SECONDS = 0.25

@@ -10,13 +10,14 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from discovery import protocol
-from discovery.errors import DiscoveryError, ValidationError
+from discovery.errors import DiscoveryError, RegistryUnavailableError, ValidationError
 from discovery.model import MAX_NAME_LENGTH
 from discovery.protocol import MAX_BUNDLE, MAX_BUNDLE_BYTES, LimitError, Problem, Reply
 from discovery.server.access import Caller
 from discovery.server.doors.guard import CALLER, namespace_of
 from discovery.server.doors.link import Link
 from discovery.server.doors.push import Pusher, frame
+from discovery.server.events import StaleChanged
 from discovery.server.state import Holder, ServiceKey, json_list
 from discovery.server.tokens import TokensChanged
 
@@ -87,6 +88,7 @@ class WebSocketDoor:
         }
         server.app.router.add_get(protocol.CONNECT_PATH, self._serve)
         server.registry.bus.on(TokensChanged, self._on_tokens)
+        server.registry.bus.on(StaleChanged, self._on_stale)
         server.every(TICK_SECONDS, self._tick)
 
     async def dismiss(self) -> None:
@@ -101,6 +103,8 @@ class WebSocketDoor:
         socket = web.WebSocketResponse(compress=False, max_msg_size=protocol.MAX_MESSAGE_BYTES)
         if not socket.can_prepare(request):
             raise ValidationError(f"{protocol.CONNECT_PATH} takes a WebSocket handshake")
+        if "fresh" in request.query and self._server.registry.stale:
+            raise RegistryUnavailableError("the server is stale")
         link = Link.of(request)
         await socket.prepare(request)
         holder = Holder("connection", request.query.get("name", "")[:MAX_NAME_LENGTH], caller.address)
@@ -112,6 +116,8 @@ class WebSocketDoor:
             holder, old.holder = old.holder, holder
         connection = self.connections[identity] = Connection(link, socket, caller, namespace, holder)
         link.on_room = lambda: self._catch_up(connection)
+        if self._server.registry.stale:
+            link.write(frame(_encode(protocol.Health(stale=True))))
         try:
             await self._converse(connection)
         finally:
@@ -183,6 +189,11 @@ class WebSocketDoor:
         while connection.behind:
             self.pusher.join(connection, connection.behind.pop())
         self.pusher.reply(connection)
+
+    def _on_stale(self, event: StaleChanged) -> None:
+        data = frame(_encode(protocol.Health(event.stale)))
+        for connection in self.connections.values():
+            connection.link.write(data)
 
     def _on_tokens(self, event: TokensChanged) -> None:
         for connection in self.connections.values():
