@@ -1,0 +1,21 @@
+"""Lists an app while it can serve, and takes it out before it stops."""
+
+from discovery.lifecycle.auto import AbstractAutoServiceRegistration, AutoServiceRegistration, State
+from discovery.lifecycle.events import (
+    InstanceDeregisteredEvent,
+    InstancePreDeregisteredEvent,
+    InstancePreRegisteredEvent,
+    InstanceRegisteredEvent,
+    LifecycleEvent,
+)
+
+__all__ = [
+    "AbstractAutoServiceRegistration",
+    "AutoServiceRegistration",
+    "InstanceDeregisteredEvent",
+    "InstancePreDeregisteredEvent",
+    "InstancePreRegisteredEvent",
+    "InstanceRegisteredEvent",
+    "LifecycleEvent",
+    "State",
+]
