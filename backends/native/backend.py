@@ -15,7 +15,8 @@ from discovery.protocol import Check as Check
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
-from .link import Link, Servers
+from .link import Link
+from .servers import Servers
 
 _encode = msgspec.json.Encoder().encode
 

@@ -5,24 +5,20 @@ import copy
 import logging
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable
-from random import SystemRandom
 from typing import Any
-from urllib.parse import urlencode
 
 import msgspec
-from websockets.uri import WebSocketURI
 
 from discovery import protocol
 from discovery.backend import Cancel, Sink
-from discovery.errors import ConfigurationError, DiscoveryError, RegistryUnavailableError
+from discovery.errors import DiscoveryError, RegistryUnavailableError
 from discovery.model import EVERY_SERVICE
-from discovery.protocol import Instances, Reply
-from discovery.settings import Settings
-from discovery.url import RegistryUrl
+from discovery.protocol import Health, Instances, Reply
+from discovery.scheduler import jitter
 
+from .servers import Servers
 from .wire import Wire
 
 logger = logging.getLogger("discovery")
@@ -31,26 +27,10 @@ logger = logging.getLogger("discovery")
 TICK_SECONDS = 0.5
 PING_TICKS = 7
 DEAD_TICKS = 13
+SEARCH_SECONDS = 1.0
 
 _decode = msgspec.json.Decoder(protocol.AnyMessage | list[protocol.AnyMessage]).decode
 _encode = msgspec.json.Encoder().encode
-
-
-class Servers:
-    """Where to connect, and as whom. Clients start at a random server, and go round."""
-
-    def __init__(self, url: RegistryUrl, settings: Settings) -> None:
-        self.url = url
-        self.timeout = settings.timeout
-        self.addresses = deque(url.addresses(protocol.DEFAULT_PORT))
-        self.addresses.rotate(SystemRandom().randrange(len(self.addresses)))
-        self.query = urlencode(
-            {"namespace": url.namespace, "name": settings.name or "", "client": uuid.uuid4().hex}
-        )
-        token = url.token or url.password or url.username
-        if token and not (token.isascii() and token.isprintable()):
-            raise ConfigurationError(f"the token for {url} must be printable ASCII text")
-        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
 
 
 class Link:
@@ -61,6 +41,10 @@ class Link:
         self._outbox: deque[bytes] = deque()
         self._wire = Wire(self._outbox)
         self._open = False
+        self._stale = False
+        self._search: threading.Thread | None = None
+        self._probe = Wire(deque())
+        self._ended = threading.Event()
         self._lock = threading.Lock()
         self._waiting: dict[int, Callable[[Reply | DiscoveryError], None]] = {}
         self._sinks: dict[str, tuple[Sink[Any], ...]] = {}
@@ -122,6 +106,7 @@ class Link:
 
     def abandon(self) -> None:
         self._wire.abandon()
+        self._probe.abandon()
 
     def _check(self) -> None:
         if self.error:
@@ -134,14 +119,17 @@ class Link:
             except OSError:
                 self._wire.interrupt()  # the reading thread reports the loss
 
-    def _end(self, error: DiscoveryError) -> None:
+    def _end(self, error: DiscoveryError, move_on: int = 0) -> None:
         with self._lock:
             if self.error:
                 return
+            self._servers.addresses.rotate(-move_on)
             self.error = error
             waiting, self._waiting = self._waiting, {}
             sinks, self._sinks = self._sinks, {}
+        self._ended.set()
         self._wire.interrupt()
+        self._probe.interrupt()
         if self._open:
             self._on_lost()
         while waiting:
@@ -161,8 +149,7 @@ class Link:
         except DiscoveryError as error:
             self._end(error)
         except (OSError, msgspec.DecodeError) as error:
-            self._servers.addresses.rotate(-1)
-            self._end(RegistryUnavailableError(f"lost the connection to {url}: {error}"))
+            self._end(RegistryUnavailableError(f"lost the connection to {url}: {error}"), move_on=1)
         except Exception as error:
             logger.exception("the connection to %s failed unexpectedly", url)
             self._end(RegistryUnavailableError(f"lost the connection to {url}: {error!r}"))
@@ -171,14 +158,9 @@ class Link:
 
     def _connect(self) -> None:
         servers, url = self._servers, self._servers.url
-        context = url.ssl_context() if url.tls else None
-        # One silent server must leave time for the next.
-        timeout = servers.timeout / min(3, len(servers.addresses))
-        path = url.path + protocol.CONNECT_PATH
-        for host, port in list(servers.addresses):
+        for address in list(servers.addresses):
             try:
-                uri = WebSocketURI(url.tls, host, port, path, servers.query)
-                self._wire.open(uri, servers.headers, context, timeout)
+                servers.open(self._wire, address)
             except (OSError, UnicodeError) as error:  # a server that is starting refuses with an OSError too
                 servers.addresses.rotate(-1)
                 reason = str(error) or type(error).__name__
@@ -206,10 +188,32 @@ class Link:
                     self._deliver(each)
             wire.check_open()
 
+    def _leave_if_stale(self) -> None:
+        """A node that is cut off from its cluster would take this client's instances down with it."""
+        servers = self._servers
+        while not self._ended.wait(jitter(SEARCH_SECONDS)):
+            for steps, address in enumerate(list(servers.addresses)[1:] if self._stale else (), 1):
+                try:
+                    servers.open(self._probe, address, fresh=True)
+                except (OSError, UnicodeError, DiscoveryError):
+                    continue
+                finally:
+                    self._probe.close()
+                self._end(RegistryUnavailableError(f"left a stale node of {servers.url} for another"), steps)
+                return
+
     def _deliver(self, message: protocol.AnyMessage) -> None:
         if isinstance(message, Reply):
             if finish := self._waiting.pop(message.id or 0, None):
                 finish(message.error.to_error() if message.error else message)
+            return
+        if isinstance(message, Health):
+            self._stale = message.stale
+            if not self._search and len(self._servers.addresses) > 1:
+                self._search = threading.Thread(
+                    target=self._leave_if_stale, name="discovery-native", daemon=True
+                )
+                self._search.start()
             return
         topic, policy = (
             (message.service, message.policy) if isinstance(message, Instances) else (EVERY_SERVICE, None)

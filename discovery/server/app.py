@@ -10,6 +10,7 @@ import signal
 import ssl
 import sys
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
@@ -25,6 +26,8 @@ from discovery.server.access import Grant
 from discovery.server.database import Database
 from discovery.server.doors.guard import guard, is_loopback
 from discovery.server.doors.link import Links
+from discovery.server.doors.polls import Polls
+from discovery.server.doors.rest import add_routes
 from discovery.server.doors.websocket import WebSocketDoor
 from discovery.server.events import Dismissed
 from discovery.server.governance import Governance
@@ -45,7 +48,6 @@ _PARTS = (
     ("etcd", "discovery.server.cluster", "Cluster", "etcd"),
     ("mirror", "discovery.server.mirror", "Mirrors", "all"),
     ("nacos_port", "discovery.server.nacos", "NacosDoor", "nacos"),
-    (None, "discovery.server.doors.rest", "RestDoor", "all"),
     (None, "discovery.server.console", "Console", "all"),
 )
 
@@ -59,6 +61,7 @@ class Server:
         """The real one, by the time parts start."""
         self.tls = _tls_context(options)
         self.metrics = CollectorRegistry()
+        self.responses: Counter[int] = Counter()
         self.summary: dict[str, Callable[[], object]] = {}
         """What parts add to `GET /v1/summary`."""
         self.store: Store | None = None
@@ -81,6 +84,8 @@ class Server:
         self.app = web.Application(middlewares=[guard(self)], client_max_size=MAX_MESSAGE_BYTES)
         self.links = Links(self)
         self.websocket = WebSocketDoor(self)
+        self.polls = Polls(registry)
+        add_routes(self)
         self.parts = [
             _load_part(*where)(self)
             for option, *where in _PARTS
@@ -117,11 +122,6 @@ class Server:
                     logger.exception("a periodic task failed")
 
         self.spawn(repeat())
-
-    async def dismiss(self) -> None:
-        """Send the clients of every door to another server."""
-        self.registry.bus.emit(Dismissed())
-        await self.websocket.dismiss()
 
     def stop(self) -> None:
         self._stop.set()
@@ -199,7 +199,8 @@ class Server:
         listener.close()
         for part in reversed(self.parts):
             await part.hand_over()
-        await self.dismiss()
+        self.registry.bus.emit(Dismissed())
+        await self.websocket.dismiss()
 
     async def _close(self) -> None:
         async with contextlib.AsyncExitStack() as stack:

@@ -6,15 +6,13 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from discovery.errors import NotRegisteredError, ValidationError
+from discovery.errors import NotRegisteredError
 from discovery.model import ServiceInstance, Split, check_metadata, check_weight
 from discovery.server.access import SERVER, Caller, check_service
 from discovery.server.database import Database, RowKey, Table, Transaction
 from discovery.server.history import History
 from discovery.server.rules import NO_OVERRIDE, NO_RULES, Override, ServiceRules
 from discovery.server.state import Registry, decode_instance
-
-MAX_SPLITS = 32
 
 Row = TypeVar("Row", Override, ServiceRules)
 
@@ -95,7 +93,8 @@ class Governance:
             if not entry and (needs_instance or not old):
                 raise NotRegisteredError(f"{service!r:.300} has no instance {instance_id!r:.300}")
             old = old or NO_OVERRIDE
-            new = replace(old, **{"away_since": None, **fields(entry and decode_instance(entry.record), old)})
+            instance = decode_instance(entry.record) if entry else None
+            new = replace(old, **{"away_since": None, **fields(instance, old)})
             transaction.put(self._overrides, key, None if new == NO_OVERRIDE else new)
             self._history.note(transaction, caller, action, *key, detail)
 
@@ -109,9 +108,7 @@ class Governance:
 
     async def set_strategy(self, caller: Caller, namespace: str, service: str, strategy: str | None) -> None:
         def update(old: ServiceRules) -> ServiceRules:
-            return replace(
-                old, policy=replace(old.policy, strategy=(strategy and _check_strategy(strategy)) or None)
-            )
+            return replace(old, policy=replace(old.policy, strategy=strategy))
 
         await self._rule(caller, namespace, service, "strategy", update, strategy or "the callers' own")
 
@@ -120,13 +117,8 @@ class Governance:
 
         def update(old: ServiceRules) -> ServiceRules:
             splits = {(each.key, each.value): each for each in (*old.policy.splits, split)}.values()
-            if len(splits) > MAX_SPLITS:
-                raise ValidationError(f"a service has at most {MAX_SPLITS} splits")
-            if (total := sum(each.percent for each in splits)) > 100 + 1e-9:
-                raise ValidationError(f"percent would bring the splits of {service!r} to {total:g}, over 100")
             return replace(old, policy=replace(old.policy, splits=tuple(splits)))
 
-        check_metadata({split.key: split.value})
         detail = f"{split.key}={split.value} {split.percent:g}%"
         await self._rule(caller, namespace, service, "split", update, detail)
 
@@ -154,7 +146,8 @@ class Governance:
 
         def change(transaction: Transaction) -> None:
             old = transaction.get(self._rules, (namespace, service)) or NO_RULES
-            new = replace(update(old), away_since=None)
+            draft = update(old)
+            new = ServiceRules(policy=draft.policy, approved=draft.approved)
             transaction.put(self._rules, (namespace, service), None if new == NO_RULES else new)
             self._history.note(transaction, caller, action, namespace, service, detail=detail)
 
@@ -186,7 +179,3 @@ class Governance:
                 self._history.note(transaction, SERVER, "expire", *key)
 
         await self._database.transact(change)
-
-
-def _check_strategy(strategy: str) -> str:
-    return strategy

@@ -103,6 +103,8 @@ class PersistentInstances:
                 failures = 0 if await self._passes(row.instance, check) else failures + 1
                 if not 0 < failures < FAILURES_UNTIL_DOWN:
                     await self._report(key, row, healthy=not failures)
+            else:  # drop a verdict that was shown here, and never stored
+                self._registry.publish(self.holder, key[0], [row.shown])
             await asyncio.sleep(check.interval)
 
     async def _report(self, key: RowKey, row: Stored, healthy: bool) -> None:

@@ -4,7 +4,11 @@ from typing import Literal
 
 import msgspec
 
+from discovery.balancing.settings import STRATEGIES
+from discovery.errors import ValidationError
 from discovery.model import NO_POLICY, Policy, ServiceInstance, Status, check_metadata, check_weight
+
+MAX_SPLITS = 32
 
 
 class Override(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -32,6 +36,17 @@ class ServiceRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     approved: bool = False
     """Every instance counts as approved, unless it was rejected."""
     away_since: float | None = None
+
+    def __post_init__(self) -> None:
+        strategy, splits = self.policy.strategy, self.policy.splits
+        if strategy is not None and strategy not in STRATEGIES:
+            raise ValidationError(f"strategy must be one of {', '.join(STRATEGIES)}; got {strategy!r:.80}")
+        if len(splits) > MAX_SPLITS:
+            raise ValidationError(f"a service has at most {MAX_SPLITS} splits")
+        if (total := sum(split.percent for split in splits)) > 100 + 1e-9:
+            raise ValidationError(f"percent would bring the service's splits to {total:g}, which is over 100")
+        for split in splits:
+            check_metadata({split.key: split.value})
 
 
 NO_OVERRIDE = Override()

@@ -31,7 +31,7 @@ class SqliteStore(Store):
         self._feed(await self._run(lambda: self._write(writes, expect)))
 
     async def close(self) -> None:
-        await self._run(lambda: self._connection and self._connection.close())
+        await self._run(lambda: self._connection.close() if self._connection else None)
         self._thread.shutdown()
 
     async def _run(self, work: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """The registry itself: instances, who holds and who watches them, and governance. No I/O and no clock."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -73,7 +74,17 @@ class Entry(msgspec.Struct, eq=False, gc=False):
 class Service:
     """It exists while it has instances or governance."""
 
-    __slots__ = ("_lists", "entries", "key", "name", "namespace", "overrides", "revision", "rules")
+    __slots__ = (
+        "_lists",
+        "_statuses",
+        "entries",
+        "key",
+        "name",
+        "namespace",
+        "overrides",
+        "revision",
+        "rules",
+    )
 
     def __init__(self, namespace: str, name: str) -> None:
         self.key = self.namespace, self.name = namespace, name
@@ -81,12 +92,21 @@ class Service:
         self.overrides: dict[str, Override] = {}
         self.rules = NO_RULES
         self.revision = 0
-        self._lists: dict[bool, bytes] | None = None
+        self.forget_views()
+
+    def forget_views(self) -> None:
+        self._lists: dict[bool, bytes] = {}
+        self._statuses: dict[Status, int] | None = None
+
+    @property
+    def statuses(self) -> dict[Status, int]:
+        """How many instances have each status."""
+        if self._statuses is None:
+            self._statuses = dict(Counter(entry.status for entry in self.entries.values()))
+        return self._statuses
 
     def encoded(self, *, everything: bool) -> bytes:
         """The JSON list of its instances: of every status, or those that may be called."""
-        if self._lists is None:
-            self._lists = {}
         if everything not in self._lists:
             shown = [each.shown for each in self.entries.values() if everything or each.status is Status.UP]
             self._lists[everything] = json_list(shown)
@@ -107,17 +127,13 @@ class Registry:
         """This node may be missing changes. Pushes and lookups say so."""
         self.starting = True
         """It has yet to load everything, and front doors turn clients away."""
-        self.accepting = True
-        """A node that would rather its clients used another sets this to False."""
         self.stopping = False
         """Connections are being closed by the server, so their instances have not left."""
 
     @property
     def refusal(self) -> str | None:
         """Why clients are turned away, if they are."""
-        if self.stopping or self.starting:
-            return "stopping" if self.stopping else "starting"
-        return None if self.accepting else "unavailable"
+        return "stopping" if self.stopping else "starting" if self.starting else None
 
     def service(self, namespace: str, name: str) -> Service:
         """An unknown service reads as an empty one."""
@@ -289,5 +305,5 @@ class Registry:
 
     def _changed(self, service: Service, ids: list[str]) -> None:
         self.revision = service.revision = self.revision + 1
-        service._lists = None
+        service.forget_views()
         self.bus.emit(InstancesChanged(service, ids))

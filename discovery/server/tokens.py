@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -38,12 +38,12 @@ class Tokens:
     ) -> None:
         self._database, self._history = database, history
         self._configured, self._exposed = configured, exposed
-        self._table = database.table("token", Grant, 1, lambda key, grant: bus.emit(TokensChanged()))
+        self.table = database.table("token", Grant, 1, lambda key, grant: bus.emit(TokensChanged()))
 
     @property
     def required(self) -> bool:
         """Only a server on loopback that has no token at all is open."""
-        return self._exposed or bool(self._configured or self._table.rows)
+        return self._exposed or bool(self._configured or self.table.rows)
 
     def authenticate(self, token: str | None, address: str = "") -> Caller:
         if not self.required:
@@ -60,24 +60,31 @@ class Tokens:
         """Whether a caller who was let in earlier would be now."""
         return self._find(caller.digest) == caller.grant if caller.digest else not self.required
 
-    def list(self, caller: Caller) -> list[tuple[Grant, bool]]:
+    def confirm(self, caller: Caller) -> None:
+        if not self.valid(caller):
+            raise UnauthenticatedError("the token is no longer valid")
+
+    def check_additions(self, grants: Sequence[Grant]) -> None:
+        if grants and not self.required and not any(map(_is_root, grants)):
+            raise ValidationError(
+                "the first token ends open access, so its role must be admin, with no limits"
+            )
+
+    def grants(self, caller: Caller) -> list[tuple[Grant, bool]]:
         """Each grant, and whether it comes from the configuration."""
         caller.require_unlimited("admin")
-        stored = [(grant, False) for grant in self._table.rows.values()]
+        stored = [(grant, False) for grant in self.table.rows.values()]
         return [(grant, True) for grant in self._configured.values()] + stored
 
     async def create(self, caller: Caller, grant: Grant, token: str | None = None) -> str:
         secret = token or _new_token()
 
         def change(transaction: Transaction) -> None:
-            known = [other for other, _ in self.list(caller)]
+            known = [other for other, _ in self.grants(caller)]
             if any(other.name == grant.name for other in known):
                 raise ValidationError(f"name {grant.name!r} belongs to another token")
-            if not known and not _is_root(grant):
-                raise ValidationError(
-                    "the first token ends open access, so its role must be admin, unlimited"
-                )
-            transaction.put(self._table, (digest_of(secret),), grant)
+            self.check_additions([grant])
+            transaction.put(self.table, (digest_of(secret),), grant)
             self._history.note(transaction, caller, "create-token", detail=f"{grant.name} ({grant.role})")
 
         await self._database.transact(change)
@@ -85,23 +92,23 @@ class Tokens:
 
     async def revoke(self, caller: Caller, name: str) -> None:
         def change(transaction: Transaction) -> None:
-            others = [grant for grant, configured in self.list(caller) if configured or grant.name != name]
-            keys = [key for key, grant in self._table.rows.items() if grant.name == name]
+            others = [grant for grant, configured in self.grants(caller) if configured or grant.name != name]
+            keys = [key for key, grant in self.table.rows.items() if grant.name == name]
             if not keys and any(grant.name == name for grant in others):
                 raise ValidationError(f"the token {name!r} is in the server's configuration: remove it there")
             if not keys:
                 raise NotRegisteredError(f"there is no token named {name!r:.200}")
-            if any(_is_root(self._table.rows[key]) for key in keys) and not any(map(_is_root, others)):
+            if any(_is_root(self.table.rows[key]) for key in keys) and not any(map(_is_root, others)):
                 raise ValidationError(f"{name!r} is the last admin token: create another first")
             for key in keys:
-                transaction.put(self._table, key, None)
+                transaction.put(self.table, key, None)
             self._history.note(transaction, caller, "revoke-token", detail=name)
 
         await self._database.transact(change)
 
     async def bootstrap(self, path: Path) -> None:
         """Give an exposed server that has no token an admin's, in a file that only its user can read."""
-        if not self._exposed or self._configured or self._table.rows:
+        if not self._exposed or self._configured or self.table.rows:
             return
         token = _new_token()
         try:  # the file first: a token that is stored and was never shown would lock everyone out
@@ -119,7 +126,7 @@ class Tokens:
             logger.warning("created an admin token: copy it from %s, and then delete that file", path)
 
     def _find(self, digest: str) -> Grant | None:
-        return self._configured.get(digest) or self._table.rows.get((digest,))
+        return self._configured.get(digest) or self.table.rows.get((digest,))
 
 
 def _new_token() -> str:

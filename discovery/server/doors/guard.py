@@ -1,13 +1,13 @@
 """What every HTTP request passes first: where it comes from, whose it is, and how errors are told."""
 
 import ipaddress
-import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from discovery.errors import AuthError, DiscoveryError
@@ -18,8 +18,6 @@ from discovery.server.tokens import Tokens
 
 if TYPE_CHECKING:
     from discovery.server.app import Server
-
-logger = logging.getLogger("discovery.server")
 
 CALLER = "discovery.caller"
 """`request[CALLER]` is the `Caller`, in every handler that is not `public`."""
@@ -84,6 +82,11 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
 def guard(server: "Server") -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        response = await respond(request, handler)
+        server.responses[response.status] += 1
+        return response
+
+    async def respond(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if not getattr(request.match_info.handler, "public", False):
                 if not getattr(request.match_info.handler, "anytime", False):
@@ -98,6 +101,8 @@ def guard(server: "Server") -> Middleware:
             code = {404: "not_found", 413: "limit"}.get(error.status, "invalid")
             allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
             return json_response(Problem(code, error.text or error.reason), error.status, allow)
+        except (UnicodeError, web.RequestPayloadError, HttpProcessingError) as error:
+            return json_response(Problem("invalid", f"cannot read the request: {type(error).__name__}"), 400)
         except ConnectionError:
             return web.Response(status=400)  # nobody is left to read it
 

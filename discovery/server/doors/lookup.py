@@ -38,7 +38,6 @@ def list_headers(registry: Registry, service: Service) -> dict[str, str]:
 
 class Lookups:
     def __init__(self, server: "Server") -> None:
-        self.count = 0
         self._server, self._registry = server, server.registry
         # A client repeats its request byte for byte, so each is parsed and authorised once.
         self._allowed: dict[bytes, tuple[str, str, bool]] = {}
@@ -50,7 +49,7 @@ class Lookups:
             return None
         if not (asked := self._allowed.get(data) or self._allow(data)):
             return None
-        self.count += 1
+        self._server.responses[200] += 1
         service = registry.service(asked[0], asked[1])
         headers = b"X-Discovery-Index: %d\r\nX-Discovery-Stale: %b\r\n" % (
             service.revision,

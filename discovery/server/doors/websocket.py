@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -31,6 +32,7 @@ TICK_SECONDS = 1.0
 PING_TICKS = 3
 DEAD_TICKS = 8
 
+_DATA = (WSMsgType.TEXT, WSMsgType.BINARY)
 _PING = b"\x89\x00"
 _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
@@ -66,10 +68,11 @@ class WebSocketDoor:
     def __init__(self, server: "Server") -> None:
         self.connections: dict[object, Connection] = {}
         self.pusher = Pusher(server.registry)
-        self.requests = 0
+        self.requests = self.dropped = 0
         self._server, self._operations = server, server.operations
-        # A handler returns the reply, None for a plain acknowledgement, or something to await.
-        self._handlers: dict[type, Callable[[Connection, Any], Reply | Awaitable[None] | None]] = {
+        # A handler returns the reply, None for a plain acknowledgement, or a coroutine.
+        self._handlers: dict[type, Callable[[Connection, Any], Any]] = {
+            Reply: lambda c, refusal: refusal,
             protocol.Publish: lambda c, r: self._operations.publish(
                 c.caller, c.holder, c.namespace, r.instances
             ),
@@ -130,29 +133,25 @@ class WebSocketDoor:
 
     async def _converse(self, connection: Connection) -> None:
         link, receive = connection.link, connection.socket.receive
-        while (message := await receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY) and not link.closed:
+        while (message := await receive()).type in _DATA:
             for request in _parse(message.data):
-                self.requests += 1
-                try:
-                    result = (
-                        request
-                        if type(request) is Reply
-                        else self._handlers[type(request)](connection, request)
-                    )
-                    if result is not None and not isinstance(result, Reply):
-                        result = await result
-                except DiscoveryError as error:
-                    result = Reply(request.id, Problem.of(error))
-                except Exception:
-                    logger.exception("a %s request failed", type(request).__name__)
-                    result = Reply(
-                        request.id, Problem("internal", "the server failed; its log has the details")
-                    )
-                connection.replies.append(_encode(result or Reply(request.id)))
-                if result is not None and result.error is None:  # a list, which may be long
-                    await self._make_room(connection)
                 if link.closed:
                     return
+                self.requests += 1
+                try:
+                    if isinstance(
+                        outcome := self._handlers[type(request)](connection, request), CoroutineType
+                    ):
+                        await outcome
+                        outcome = None
+                except DiscoveryError as error:
+                    outcome = Reply(request.id, Problem.of(error))
+                except Exception:
+                    logger.exception("a %s request failed", type(request).__name__)
+                    outcome = Reply(request.id, Problem("internal", "the server failed; see its log"))
+                connection.replies.append(_encode(outcome or Reply(request.id)))
+                if outcome and not outcome.error:  # a list, which may be long
+                    await self._make_room(connection)
             self.pusher.reply(connection)
             if link.full:
                 await link.room()
@@ -208,6 +207,7 @@ class WebSocketDoor:
                 logger.info(
                     "dropped %r at %s, which does not answer pings", connection.holder.name, link.address
                 )
+                self.dropped += 1
                 link.abort()
             elif link.silent >= PING_TICKS:
                 link.write(_PING)

@@ -1,0 +1,37 @@
+"""Where to connect, and as whom."""
+
+import uuid
+from collections import deque
+from random import SystemRandom
+from urllib.parse import quote, urlencode
+
+from websockets.uri import WebSocketURI
+
+from discovery.errors import ConfigurationError
+from discovery.protocol import CONNECT_PATH, DEFAULT_PORT
+from discovery.settings import Settings
+from discovery.url import RegistryUrl
+
+from .wire import Wire
+
+
+class Servers:
+    def __init__(self, url: RegistryUrl, settings: Settings) -> None:
+        self.url = url
+        self.timeout = settings.timeout
+        self.addresses = deque(url.addresses(DEFAULT_PORT))
+        """The first is the one in use. Clients start at a random one, and go round."""
+        self.addresses.rotate(SystemRandom().randrange(len(self.addresses)))
+        self._hello = {"namespace": url.namespace, "name": settings.name or "", "client": uuid.uuid4().hex}
+        token = url.token or url.password or url.username
+        if token and not (token.isascii() and token.isprintable()):
+            raise ConfigurationError(f"the token for {url} must be printable ASCII text")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+
+    def open(self, wire: Wire, address: tuple[str, int], *, fresh: bool = False) -> None:
+        """With `fresh`, only to learn whether that server is up and not stale."""
+        url = self.url
+        query = urlencode({"namespace": url.namespace, "fresh": "true"} if fresh else self._hello)
+        uri = WebSocketURI(url.tls, *address, quote(url.path) + CONNECT_PATH, query)
+        timeout = self.timeout / min(3, len(self.addresses))  # a silent server must leave time for the next
+        wire.open(uri, self._headers, url.ssl_context() if url.tls else None, timeout)
