@@ -9,7 +9,7 @@ import trustme
 
 from discovery.errors import AuthError, ConfigurationError
 from discovery.server.cluster import etcd as client
-from discovery.server.cluster.etcd import EtcdError, delete, delete_if_leased, has_value, put
+from discovery.server.cluster.etcd import EtcdError, delete, delete_if_leased, put, unchanged
 from discovery.server.cluster.options import EtcdOptions
 from discovery.server.cluster.replica import Replica
 from tests.support import await_until, free_port
@@ -86,10 +86,12 @@ async def test_writes_and_lists_past_etcds_limits_are_split(copy, url):
 
 async def test_conditions(copy):
     key = copy.prefix + b"a"
-    assert await copy.replica.write([put(key, b"1")], [has_value(key, None)])
-    assert not await copy.replica.write([put(key, b"2")], [has_value(key, None)])
-    assert not await copy.replica.write([put(key, b"2")], [has_value(key, b"0")])
-    assert await copy.replica.write([put(key, b"3")], [has_value(key, b"1")])
+    assert await copy.replica.write([put(key, b"1")], [unchanged(key, 0)])
+    assert not await copy.replica.write([put(key, b"2")], [unchanged(key, 0)])
+    assert not await copy.replica.write([put(key, b"2")], [unchanged(key, copy.replica.revision - 1)])
+    absent = [unchanged(copy.prefix + b"%d" % n, 0) for n in range(300)]
+    assert not await copy.replica.write([put(key, b"2")], [unchanged(key, 0), *absent])
+    assert await copy.replica.write([put(key, b"3")], [unchanged(key, copy.replica.revision), *absent])
     assert copy.things == {b"a": b"3"}
 
 
@@ -121,16 +123,18 @@ async def test_a_compacted_watch_fails_and_loading_again_reports_only_the_differ
             await behind.replica.follow()
         behind.changes.clear()
         await behind.replica.load()
-        assert behind.changes == [(b"changed", b"2", 0, False), (b"gone", None, 0, True)]
+        assert behind.changes == [(b"changed", b"2", 0, copy.replica.revision - 1), (b"gone", None, 0, 0)]
 
 
 async def test_verifying_finds_a_missed_change(copy, url):
     async with Copy(url).connected(follow=False) as deaf:
         await copy.replica.write([put(copy.prefix + b"a", b"1")])
-        await deaf.replica.verify()
         deaf.replica.revision = copy.replica.revision
+        following = asyncio.create_task(deaf.replica.follow())
         with pytest.raises(EtcdError, match="differs"):
             await deaf.replica.verify()
+        following.cancel()
+        await asyncio.wait([following])
 
 
 async def test_prefixes_are_apart(copy, url):

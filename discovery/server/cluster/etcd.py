@@ -10,7 +10,7 @@ import grpc
 
 from discovery.errors import AuthError, RegistryUnavailableError
 
-from .messages import COMPARE_LEASE, COMPARE_VALUE, COMPARE_VERSION, pb
+from .messages import COMPARE_LEASE, COMPARE_REVISION, pb
 from .options import EtcdOptions
 
 Message = Any
@@ -52,11 +52,9 @@ def delete_if_leased(key: bytes, lease: int) -> Message:
     return pb.Operation(txn=pb.Txn(conditions=[condition], operations=[delete(key)]))
 
 
-def has_value(key: bytes, value: bytes | None) -> Message:
-    """A condition for `commit`. None means that the key is absent."""
-    if value is None:
-        return pb.Compare(key=key, target=COMPARE_VERSION, version=0)
-    return pb.Compare(key=key, target=COMPARE_VALUE, value=value)
+def unchanged(key: bytes, revision: int) -> Message:
+    """A condition for `commit`: the key was last written at `revision`; with 0, it is absent."""
+    return pb.Compare(key=key, target=COMPARE_REVISION, revision=revision)
 
 
 def batches(operations: Iterable[Message]) -> Iterator[list[Message]]:

@@ -22,8 +22,7 @@ _MESSAGES = {
     "Compare": {
         "target": (2, "int32"),
         "key": (3, "bytes"),
-        "version": (4, "int64"),
-        "value": (7, "bytes"),
+        "revision": (6, "int64"),
         "lease": (8, "int64"),
     },
     "Operation": {"put": (2, "Put"), "delete": (3, "Delete"), "txn": (4, "Txn")},
@@ -48,7 +47,7 @@ _MESSAGES = {
     "Reply": {"header": (1, "Header")},
 }
 
-COMPARE_VERSION, COMPARE_VALUE, COMPARE_LEASE = 0, 3, 4
+COMPARE_REVISION, COMPARE_LEASE = 2, 4
 
 
 def _classes() -> SimpleNamespace:

@@ -1,10 +1,12 @@
 """Where etcd is: `http[s]://[user:password@]host:port[,...][/prefix][?option=value]`."""
 
+import functools
 from typing import Annotated, Self
 
 import msgspec
 
 from discovery.errors import ConfigurationError
+from discovery.lifecycle.address import choose_address
 from discovery.model import join_address
 from discovery.settings import Settings
 from discovery.url import RegistryUrl, split_urls
@@ -57,3 +59,14 @@ def _parse_one(text: str) -> RegistryUrl:
     if url.scheme not in ("http", "https") or not url.hosts:
         raise ConfigurationError(f"the etcd URL {url} must be like http://host:2379 or https://host:2379")
     return url
+
+
+@functools.cache
+def advertised_address(advertise: str | None, host: str, port: int) -> str:
+    """Where the other nodes reach this one."""
+    if advertise:
+        hosts = RegistryUrl.parse(f"http://{advertise}", Settings()).addresses(port)
+        return join_address(*hosts[0])
+    if host in ("", "0.0.0.0", "::"):
+        host = choose_address(Settings(), [host] if host else []).host
+    return join_address(host, port)

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .etcd import TIMEOUT, Etcd, EtcdError, Message, batches
+from .etcd import TIMEOUT, Etcd, EtcdError, Message, batches, put
+from .messages import pb
 
 
 class Change(NamedTuple):
@@ -14,9 +15,9 @@ class Change(NamedTuple):
     """Without the section's prefix."""
     value: bytes | None
     """None when the key is gone."""
-    lease: int = 0
-    unseen: bool = False
-    """It went while nobody was watching, so nothing says why."""
+    lease: int
+    revision: int
+    """0 for a key that went while nobody was watching."""
 
 
 Apply = Callable[[list[Change]], None]
@@ -56,7 +57,7 @@ class Replica:
                 self.revision = 0
             missing.difference_update(item.key for item in items)
             self._apply((item, False) for item in items if self._revisions.get(item.key) != item.revision)
-        self._apply(((_Gone(key), True) for key in missing), unseen=True)
+        self._apply((pb.KeyValue(key=key), True) for key in missing)
         self._reach(revision)
 
     async def follow(self) -> None:
@@ -67,7 +68,8 @@ class Replica:
                 self._reach(events[-1].item.revision)
 
     async def verify(self) -> None:
-        """Raise if memory differs from what etcd held at the same revision, which must be a recent one."""
+        """Raise if memory differs from what etcd held at the same revision."""
+        await self.catch_up()  # an older revision may have been compacted
         unmatched = self._revisions.copy()
         async for _, items in self._etcd.pages(self._prefix, self.revision, keys_only=True):
             if any(unmatched.pop(item.key, None) != item.revision for item in items):
@@ -77,23 +79,31 @@ class Replica:
                 return
         raise EtcdError("this node's memory differs from etcd")
 
-    async def write(self, operations: Iterable[Message], conditions: Sequence[Message] = ()) -> bool:
+    async def write(self, operations: Iterable[Message], conditions: Iterable[Message] = ()) -> bool:
         """Return once memory has the change, which also shows that the watch works.
 
-        False means that a condition does not hold. Conditions guard the first transaction.
+        False means that a condition does not hold. What does not fit one transaction is not atomic.
         """
         self._writing_since.append(started := time.monotonic())
         try:
-            latest = 0
-            for batch in batches(operations):
-                if (revision := await self._etcd.commit(batch, conditions)) is None:
+            latest, checks = 0, list(batches(conditions))
+            for check in checks[:-1]:
+                if await self._etcd.commit((), check) is None:
                     return False
-                latest, conditions = revision or latest, ()
+            check = checks[-1] if checks else []
+            for batch in batches(operations):
+                if (revision := await self._etcd.commit(batch, check)) is None:
+                    return False
+                latest, check = revision or latest, []
             await self._wait_for(latest)
             self._last_round_trip = time.monotonic() - started
             return True
         finally:
             self._writing_since.remove(started)
+
+    async def catch_up(self) -> None:
+        """Return once memory has everything that was written before this call."""
+        await self.write([put(self._prefix + b"barrier", b"")])
 
     async def _wait_for(self, revision: int) -> None:
         if revision > self.revision:
@@ -111,24 +121,20 @@ class Replica:
             if wanted <= revision and not future.done():
                 future.set_result(None)
 
-    def _apply(self, items: Iterable[tuple[Message, bool]], unseen: bool = False) -> None:
+    def _apply(self, items: Iterable[tuple[Message, bool]]) -> None:
         changes: dict[bytes, list[Change]] = {}
         start = len(self._prefix)
         for item, deleted in items:
-            key = item.key
+            key, revision = item.key, item.revision
             section, _, rest = key[start:].partition(b"/")
             if deleted:
                 self._revisions.pop(key, None)
-                change = Change(rest, None, unseen=unseen)
+                change = Change(rest, None, 0, revision)
             else:
-                self._revisions[key] = item.revision
-                change = Change(rest, item.value, item.lease)
+                self._revisions[key] = revision
+                change = Change(rest, item.value, item.lease, revision)
             self.bytes_seen += len(key) + len(change.value or b"")
             changes.setdefault(section, []).append(change)
         for section, apply in self._sections.items():
             if section in changes:
                 apply(changes[section])
-
-
-class _Gone(NamedTuple):
-    key: bytes
