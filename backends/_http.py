@@ -8,13 +8,10 @@ import base64
 import contextlib
 import copy
 import functools
-import os
 import socket
 import ssl
 import sys
-import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -34,6 +31,8 @@ from discovery.errors import (
 from discovery.model import join_address
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
+
+from ._sockets import Sockets
 
 T = TypeVar("T")
 Address = tuple[str, int]
@@ -88,9 +87,9 @@ class HttpLink:
                 "cert_reqs": context.verify_mode,
                 "server_hostname": server_name,
             }
-        self._open(_Sockets())
+        self._open(Sockets())
 
-    def _open(self, sockets: "_Sockets") -> None:
+    def _open(self, sockets: Sockets) -> None:
         self._sockets = sockets
         self._adapter = _Adapter(sockets, self._tls)
 
@@ -227,51 +226,10 @@ def _untraced() -> contextlib.AbstractContextManager[object]:
     return getattr(tracing, "suppress_instrumentation", contextlib.nullcontext)()
 
 
-class _Sockets:
-    """The sockets of one link. Shutting one down is what wakes the thread that waits on it."""
-
-    def __init__(self) -> None:
-        self.closed = False
-        self._lock = threading.Lock()
-        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._branches: weakref.WeakSet[_Sockets] = weakref.WeakSet()
-
-    def branch(self) -> "_Sockets":
-        branch = _Sockets()
-        with self._lock:
-            branch.closed = self.closed
-            self._branches.add(branch)
-        return branch
-
-    def add(self, sock: socket.socket) -> None:
-        with self._lock:
-            if self.closed:
-                sock.close()
-                raise ConnectionAbortedError
-            self._sockets.add(sock)
-
-    def shut(self) -> None:
-        with self._lock:
-            self.closed = True
-        for branch in list(self._branches):
-            branch.shut()
-        for sock in list(self._sockets):
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(sock, socket.SHUT_RDWR)  # beneath TLS, which another thread is using
-
-    def abandon(self) -> None:
-        self.closed, self._lock = True, threading.Lock()
-        for branch in list(self._branches):
-            branch.abandon()
-        for sock in list(self._sockets):
-            with contextlib.suppress(OSError):
-                os.close(sock.detach())  # `close` would wait for a reader that is not in this process
-
-
 class _Connection(HTTPConnection):
     """Hands its socket over before it connects, so that connecting can be cut short too."""
 
-    def __init__(self, *args: Any, sockets: _Sockets, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, sockets: Sockets, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._sockets = sockets
 
@@ -314,7 +272,7 @@ class _TlsPool(urllib3.HTTPSConnectionPool):
 
 
 class _Adapter(HTTPAdapter):
-    def __init__(self, sockets: _Sockets, tls: dict[str, Any]) -> None:
+    def __init__(self, sockets: Sockets, tls: dict[str, Any]) -> None:
         super().__init__(pool_maxsize=32)
         self._tls = tls
         self._pools: Any = {

@@ -67,12 +67,12 @@ class Agents:
 
     def ask(self, address: Address | None = None, deadline: float | None = None, wait: float = 0.0) -> Any:
         """py-consul's client for one agent, or for any. Its calls return the `Reply` as it came."""
+        # Not through py-consul, which leaves the token out of some calls and lets a variable outrank it.
+        headers = {"X-Consul-Token": token} if (token := self.token()) else {}
         request = functools.partial(
-            self.link.request, address=address, deadline=deadline, wait=wait, unwell=_unwell
+            self.link.request, headers=headers, address=address, deadline=deadline, wait=wait, unwell=_unwell
         )
-        client = _Client(_Transport(request, self.url.path))
-        client.token = self.token()  # py-consul would let a variable win over the URL
-        return client
+        return _Client(_Transport(request, self.url.path))
 
     def require(self, reply: Reply, doing: str) -> Reply:
         if reply.status != 200:
@@ -86,7 +86,7 @@ class _Transport:
     def __init__(self, request: functools.partial[Reply], prefix: str) -> None:
         self._request, self._prefix = request, prefix
 
-    def _send(self, method: str, _decode: object, path: str, **parts: Any) -> Reply:
+    def _send(self, method: str, _decode: object, path: str, headers: object = None, **parts: Any) -> Reply:
         if not fits_path(path[1:]):
             raise ValidationError(f"Consul's API cannot address {path!r:.200}")
         return self._request(method, quote(self._prefix + path, safe="/:"), **parts)

@@ -24,7 +24,8 @@ class ConsulBackend(Backend):
         super().__init__(agents.url, settings)
         options = url.parse_options(Options)
         self._catalog = Catalog(agents, options)
-        self._watches = Watches(agents, self._catalog, options.watches, settings.hold_back)
+        hold_back = self.default_hold_back if settings.hold_back is None else settings.hold_back
+        self._watches = Watches(agents, self._catalog, options.watches, hold_back)
         self._registrar = Registrar(agents, options)
         self._drains = Drains(agents, self._catalog, options.datacenter)
 

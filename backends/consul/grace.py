@@ -16,23 +16,26 @@ class Grace:
 
     def __init__(self, node_seconds: float) -> None:
         self._node_seconds = node_seconds
-        self._callable: set[str] = set()
-        self._ends: dict[str, float] = {}
+        # By node too: the copy that an instance left behind on another agent has earned nothing.
+        self._callable: set[tuple[str, str]] = set()
+        self._ends: dict[tuple[str, str], float] = {}
 
     def apply(self, entries: dict[str, Entry], now: float) -> tuple[list[ServiceInstance], float | None]:
         """The instances, and when the first of those that were spared will be so no longer."""
-        shown, ends = [], {}
+        shown, ends, callable_now = [], {}, set()
         for instance, entry in zip(instances(entries), entries.values(), strict=True):
-            if entry.silent and instance.instance_id in self._callable:
+            key = entry.node.name, entry.service.id
+            if entry.silent and key in self._callable:
                 seconds = self._node_seconds
                 if "serfHealth" not in entry.silent:
                     seconds = min(seconds, HEARTBEAT_GRACE_SECONDS)
-                if now < (end := self._ends.get(instance.instance_id, now + seconds)):
-                    ends[instance.instance_id] = end
+                if now < (end := self._ends.get(key, now + seconds)):
+                    ends[key] = end
                     instance = instance.replace(status=Status.UP)
+            if instance.status is Status.UP:
+                callable_now.add(key)
             shown.append(instance)
-        self._ends = ends
-        self._callable = {instance.instance_id for instance in shown if instance.status is Status.UP}
+        self._ends, self._callable = ends, callable_now
         return shown, min(ends.values(), default=None)
 
     def restart(self) -> None:

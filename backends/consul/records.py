@@ -132,7 +132,7 @@ def _duration(seconds: float) -> str:
 
 
 def _meta(registration: Registration, extras: _Extras) -> dict[str, str]:
-    plain = {}
+    plain: dict[str, str] = {}
     for key, value in registration.metadata.items():
         fits = _PLAIN_KEY(key) and len(value.encode()) <= MAX_VALUE_BYTES
         (plain if fits else extras.metadata)[key] = value
@@ -143,9 +143,8 @@ def _meta(registration: Registration, extras: _Extras) -> dict[str, str]:
             packed = {f"{_EXTRAS}{number}": piece for number, piece in enumerate(pieces)}
             return plain | packed | {"secure": str(registration.secure).lower()}
         if not plain:
-            raise ValidationError(
-                f"metadata takes {len(text)} bytes on Consul; the limit is {(MAX_PAIRS - 1) * MAX_VALUE_BYTES}"
-            )
+            limit = (MAX_PAIRS - 1) * MAX_VALUE_BYTES
+            raise ValidationError(f"metadata takes {len(text)} bytes on Consul; the limit is {limit}")
         extras.metadata.update([plain.popitem()])
 
 

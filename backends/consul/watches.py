@@ -213,7 +213,7 @@ class Watches:
         if not fits_path(name):
             sink.replace(())
             return lambda: None
-        watch = _Watch(name, sink, self._graces.pop(name, None) or Grace(self._hold_back), self._scheduler)
+        watch = _Watch(name, sink, self._graces.pop(name, Grace(self._hold_back)), self._scheduler)
         leave = self._alone(watch) if self._slots.acquire(blocking=False) else self._in_crowd(watch)
 
         def cancel() -> None:

@@ -111,3 +111,8 @@ class Lan(Namespace):
     def host(self):
         self.hosts.append(self._cleanup.enter_context(Host(self, len(self.hosts) + 1)))
         return self.hosts[-1]
+
+
+if __name__ == "__main__":  # python -m tests.support.namespaces COMMAND... runs it on a network of its own
+    with Lan() as lan:
+        sys.exit(subprocess.call(lan.host().command(*sys.argv[1:])))
