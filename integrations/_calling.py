@@ -33,12 +33,12 @@ def as_client_error(kind: type[Exception], error: DiscoveryError) -> Exception:
     return _blend(kind, type(error), str(error))
 
 
-def _blend(kind: type[Exception], own: type[DiscoveryError], message: str) -> Exception:
+def _blend(kind: Any, own: Any, message: str) -> Exception:
     return _blended_type(kind, own)(message)
 
 
 @functools.cache
-def _blended_type(kind: type[Exception], own: type[DiscoveryError]) -> type[Exception]:
+def _blended_type(kind: Any, own: Any) -> type[Exception]:
     def reduce(self: Exception) -> tuple[Any, ...]:  # task queues pickle what a task raised
         return _blend, (kind, own, str(self))
 

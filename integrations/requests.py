@@ -12,7 +12,6 @@ import requests
 import urllib3
 from requests import PreparedRequest, Response
 from requests.adapters import HTTPAdapter
-from requests.sessions import merge_setting
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from discovery import Discovery, DiscoveryError, get_default
@@ -54,7 +53,8 @@ class LoadBalancedAdapter(HTTPAdapter):
 
     def __init__(self, discovery: Discovery | None = None, **options: Any) -> None:
         self.discovery = discovery
-        super().__init__(**{"pool_connections": POOLS} | options)
+        options.setdefault("pool_connections", POOLS)
+        super().__init__(**options)
 
     def send(
         self,
@@ -148,11 +148,13 @@ class LoadBalancedAdapter(HTTPAdapter):
 
     def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
         super().init_poolmanager(*args, **kwargs)
+        self._pool_options = args, kwargs
         pooled.add(self)
 
     def drop_pools(self) -> None:
         self.proxy_manager = {}
-        self.init_poolmanager(self._pool_connections, self._pool_maxsize, block=self._pool_block)
+        args, kwargs = self._pool_options
+        self.init_poolmanager(*args, **kwargs)
 
 
 class LoadBalancedSession(requests.Session):
@@ -180,9 +182,7 @@ class LoadBalancedSession(requests.Session):
                 if "_unfinished_call" not in vars(request):
                     raise
 
-    def merge_environment_settings(
-        self, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any
-    ) -> dict[str, Any]:
+    def merge_environment_settings(self, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any) -> Any:
         target = _service_in(url, self.discovery)
         if not target or target[0].settings.trust_env:
             return super().merge_environment_settings(url, proxies, stream, verify, cert)
@@ -190,7 +190,8 @@ class LoadBalancedSession(requests.Session):
         if self.trust_env and verify in (True, None):
             verify = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or verify
         given = {"proxies": proxies, "stream": stream, "verify": verify, "cert": cert}
-        return {name: merge_setting(value, getattr(self, name)) for name, value in given.items()}
+        merge: Any = requests.sessions.merge_setting
+        return {name: merge(value, getattr(self, name)) for name, value in given.items()}
 
 
 class _Routed(PreparedRequest):
@@ -201,7 +202,7 @@ class _Routed(PreparedRequest):
         self.original, self.url, self.tls_name = original, url, tls_name
 
 
-class _Wired(HTTPConnection):
+class _HTTPConnection(HTTPConnection):
     """A connection that knows the attempt it carries."""
 
     _tripwire: Tripwire
@@ -224,18 +225,18 @@ class _Wired(HTTPConnection):
         connected.settimeout(urllib3.Timeout.resolve_default_timeout(own))
         return connected
 
-    def request(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def request(self, *args: Any, **kwargs: Any) -> None:
         if self.sock is None:
             self.connect()
         arm(self._tripwire, current_wire.get())
         super().request(*args, **kwargs)
 
 
-class _WiredTls(_Wired, HTTPSConnection):
+class _HTTPSConnection(_HTTPConnection, HTTPSConnection):
     pass
 
 
-_WIRED = {HTTPConnection: _Wired, HTTPSConnection: _WiredTls}
+_WIRED = {HTTPConnection: _HTTPConnection, HTTPSConnection: _HTTPSConnection}
 
 
 def _service_in(url: str | None, discovery: Discovery | None) -> tuple[Discovery, re.Match[str]] | None:

@@ -123,7 +123,7 @@ class Balancer:
         return self._refreshed(snapshot) if snapshot and snapshot.known else None
 
     def after_fork(self) -> None:
-        """Called in a forked child, which has none of its parent's calls in flight and takes its own turns."""
+        """A forked child has none of its parent's calls in flight, and takes its own turns."""
         rng.seed()
         self._reset()
 

@@ -109,9 +109,9 @@ class Call:
         self.service.finish(self.member, self._began, outcome)
         return status in settings.retry_statuses and self._retry(Outcome.FAILURE, f"status {status}", 1)
 
-    def failed(self, error: BaseException, outcome: Outcome) -> bool:
+    def failed(self, error: BaseException, outcome: Outcome, *, final: bool = False) -> bool:
         self.service.finish(self.member, self._began, outcome)
-        if outcome is Outcome.ABANDONED:
+        if final or outcome is Outcome.ABANDONED:
             return False
         # Dead instances come in groups, as when a node is lost. The last attempt must not be a guess.
         last = len(self._tried) + 1 == self.service.settings.retries

@@ -41,7 +41,7 @@ def selector_for(
 
 
 class Subset(Selector):
-    """The members that rank first for this caller. When one leaves or is ejected, the next takes its place."""
+    """The members that rank first for this caller. When one leaves or is ejected, the next steps in."""
 
     def __init__(self, inner: Selector, limit: int, seed: str) -> None:
         self._inner, self._limit, self._seed = inner, limit, seed

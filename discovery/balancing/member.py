@@ -17,7 +17,6 @@ class Member:
         "_measured_at",
         "active",
         "broke_at",
-        "ejected_at",
         "ejected_until",
         "ejections",
         "failures",
@@ -44,7 +43,6 @@ class Member:
         """In a row."""
         self.ejections = 0
         """In a row. While there are any, a member in rotation is on trial."""
-        self.ejected_at = -math.inf
         self.ejected_until = 0.0
         self.unreachable = False
         """Its last failure was to connect."""

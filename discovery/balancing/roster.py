@@ -58,7 +58,7 @@ class Roster:
     def select(
         self, key: str | None, hint: Hint | None, avoid: Collection[Member], count: int
     ) -> list[Member]:
-        """Up to `count` members, the best first. Those out of rotation come last, so that some always come."""
+        """Up to `count` members, the best first. Those out of rotation are the last resort."""
         selector = self._for_hint(hint) if hint else self.selector
         hidden = [member for member in avoid if member.rotating]
         chosen: list[Member] = []

@@ -22,6 +22,7 @@ BUDGET_WINDOW_SECONDS = 10.0
 FAILURE_LATENCY_SECONDS = 1.0
 """The least that a failure counts as, or an instance that fails at once would look like the fastest."""
 MAX_SUSPECTS = 32
+"""How many members a retry passes over because their last call failed."""
 
 _SUCCESS = Outcome.SUCCESS
 
@@ -43,7 +44,7 @@ class Service:
         self._lock = threading.RLock()
         self._timers: list[tuple[float, int, Callable[[Member, float], None], Member]] = []
         self._sequence = itertools.count()
-        self._suspects: dict[Member, None] = {}
+        self._suspects: set[Member] = set()
         """Those whose last call failed."""
         self.calls = 0.0
         self._retries = 0.0
@@ -55,6 +56,7 @@ class Service:
             if snapshot is not self.roster.snapshot:
                 for member in self.roster.update(snapshot):
                     self._at(self.clock() + self.settings.slow_start / (WARM_STEPS - 1), self._warm, member)
+                self._suspects = {member for member in self._suspects if member.listed}
 
     def members(self) -> list[Member]:
         """As the registry last listed them."""
@@ -86,7 +88,8 @@ class Service:
             if snapshot := self._peek(self.name):
                 self.refresh(snapshot)
             self._run_timers()
-            suspects = [member for member in self._suspects if member.rotating and member not in tried]
+            others = (member for member in self._suspects if member.rotating and member not in tried)
+            suspects = list(itertools.islice(others, MAX_SUSPECTS))
             if len(suspects) + sum(member.rotating for member in tried) >= self.roster.selector.size:
                 suspects = []
             return self.roster.select(key, hint, tried + suspects, count)
@@ -96,7 +99,7 @@ class Service:
         with self._lock:
             member.active += 1
             if member.ejections and member.rotating:
-                self._bench(member)  # one trial at a time
+                self._eject(member)  # one trial at a time: only its success ends the ejection
         return self.clock()
 
     def finish(self, member: Member, began: float, outcome: Outcome) -> None:
@@ -110,7 +113,7 @@ class Service:
                     events = self._restore(member)
             elif outcome is not Outcome.ABANDONED:
                 member.measure(max(now - began, FAILURE_LATENCY_SECONDS), now)
-                events = self._blame(member, began, now, outcome)
+                events = self._blame(member, outcome)
         if self.listeners:
             self.emit(Finished(member.instance, outcome, now - began))
         for event in events:
@@ -153,44 +156,44 @@ class Service:
             except Exception:
                 logger.exception("a balancer listener failed")
 
-    def _blame(self, member: Member, began: float, now: float, outcome: Outcome) -> list[BalancerEvent]:
+    def _blame(self, member: Member, outcome: Outcome) -> list[BalancerEvent]:
         member.failures += 1
         member.unreachable = outcome is Outcome.UNREACHABLE
-        self._suspects[member] = None
-        if len(self._suspects) > MAX_SUSPECTS:
-            del self._suspects[next(iter(self._suspects))]
-        limit = self.settings.eject_after
-        if not (
-            limit and member.listed and (member.unreachable or member.ejections or member.failures >= limit)
-        ):
+        if not member.listed:
             return []
-        if began < member.ejected_at:
-            return []  # it was in flight when the member was ejected
-        if not member.unreachable and self.roster.selector.size <= member.rotating:
-            # When everyone fails, the fault is not an instance's, and the first to recover must not get it all.
+        self._suspects.add(member)
+        limit = self.settings.eject_after
+        if not limit or member.ejections or (member.failures < limit and not member.unreachable):
+            return []
+        if (
+            not member.unreachable
+            and sum(each.rotating for each in self._suspects) >= self.roster.selector.size
+        ):
+            # All are failing, so the fault is not an instance's, and all must share the load.
             spared = [each for each in self.roster.benched if each.ejections and not each.unreachable]
             return [event for each in spared for event in self._restore(each)]
-        member.ejections += 1
-        member.ejected_at = now
-        self._bench(member)
-        if member.ejections > 1:
-            return []
+        self._eject(member)
         reason = "it cannot be reached" if member.unreachable else f"{member.failures} calls in a row failed"
         return [Ejected(member.instance, reason)]
 
-    def _bench(self, member: Member) -> None:
-        seconds = self.settings.eject_for * 2.0 ** min(member.ejections - 1, 32)
+    def _eject(self, member: Member) -> None:
+        first, longest = self.settings.eject_for, self.settings.eject_for_max
         member.ejected_until = self.clock() + min(
-            seconds, max(self.settings.eject_for_max, self.settings.eject_for)
+            first * 2.0 ** min(member.ejections, 32), max(first, longest)
         )
+        member.ejections += 1
         self.roster.place(member)
         self._at(member.ejected_until, self._try_again, member)
 
     def _restore(self, member: Member) -> list[BalancerEvent]:
         ejected = member.ejections
+        if ejected and not self.roster.selector.size:
+            # All were out, as when this host lost its network. The first one back must not get every call.
+            for each in list(self.roster.benched):
+                self._try_again(each, each.ejected_until)
         member.failures = member.ejections = 0
         member.ejected_until, member.unreachable = 0.0, False
-        self._suspects.pop(member, None)
+        self._suspects.discard(member)
         self.roster.place(member)
         return [Restored(member.instance)] if ejected else []
 
