@@ -10,12 +10,12 @@ from discovery.errors import NotRegisteredError, ValidationError
 from discovery.model import Registration, ServiceInstance
 
 from ..zookeeper import writing
-from ..zookeeper.base import TreeBackend
+from ..zookeeper.base import Key, TreeBackend
 from ..zookeeper.tree import MALFORMED, Tree, node_name
 from ..zookeeper.writing import Node
 from . import applications, overrides, records
 from .applications import Process
-from .records import CATEGORIES, CONFIGURATORS, DRAIN, PROVIDERS, Record, tag, tag_in
+from .records import CATEGORIES, CONFIGURATORS, DRAIN, PROVIDERS, Record, category_of, is_drain, tag, tag_in
 from .url import ANY, DubboUrl, ServiceKey, java_encode
 
 MAX_URL_LENGTH = 8192
@@ -124,12 +124,13 @@ class DubboBackend(TreeBackend):
                 f"metadata makes a Dubbo URL of {length} characters; the limit is {MAX_URL_LENGTH}"
             )
 
-    def _nodes(self, registrations: Sequence[Registration]) -> list[Node]:
+    def _nodes(self, registrations: Sequence[Registration], drained: set[Key]) -> list[Node]:
         nodes = []
         found = self._find(Tree(self._link.open()), registrations)
         for each, paths in zip(registrations, found, strict=True):
             # The name carries the whole record, so any change makes a new node.
-            path = f"{self._directory_of(each)}/{records.to_url(each, self.settings.name).node_name}"
+            url = records.to_url(each, self.settings.name, each.key in drained)
+            path = f"{self._directory_of(each, category_of(each))}/{url.node_name}"
             earlier = {*paths, self._held.get(each.key, path)} - {path}
             nodes.append(Node(path, each.host.encode(), each.ephemeral, tuple(earlier)))
         return nodes
@@ -137,19 +138,24 @@ class DubboBackend(TreeBackend):
     def _paths(self, registrations: Sequence[Registration]) -> list[str]:
         return [path for paths in self._find(Tree(self._link.open()), registrations) for path in paths]
 
-    def renew(self, registrations: Sequence[Registration]) -> Iterable[Registration]:
-        with self._watched_tree() as tree:
-            found = self._find(tree, registrations)
-        return [each for each, paths in zip(registrations, found, strict=True) if not paths]
+    def _listed(self, tree: Tree, registrations: Sequence[Registration]) -> set[Key]:
+        found = self._find(tree, registrations)
+        return {each.key for each, paths in zip(registrations, found, strict=True) if paths}
+
+    def _drained(self, tree: Tree, registrations: Sequence[Registration]) -> set[Key]:
+        listings = tree.children(*{self._directory_of(each, CONFIGURATORS) for each in registrations})
+        tags = {tag_in(name) for names in listings for name in names if is_drain(name)}
+        return {each.key for each in registrations if tags and tag(*each.key) in tags}
 
     def _find(self, tree: Tree, registrations: Sequence[Registration]) -> list[list[str]]:
         """For each registration, the nodes that stand for it, whichever process wrote them."""
-        directories = list({self._directory_of(each) for each in registrations})
-        tagged = defaultdict(list)
+        directories = list({self._directory_of(each, category_of(each)) for each in registrations})
+        tagged: dict[str, list[str]] = {tag(*each.key): [] for each in registrations}
         for directory, names in zip(directories, tree.children(*directories), strict=True):
             for name in names:
-                tagged[tag_in(name)].append(f"{directory}/{name}")
-        return [tagged.get(tag(*each.key), []) for each in registrations]
+                if tag_in(name) in tagged and not is_drain(name):
+                    tagged[tag_in(name)].append(f"{directory}/{name}")
+        return [tagged[tag(*each.key)] for each in registrations]
 
     def set_drained(self, service_id: str, instance_id: str, drained: bool) -> None:
         tree = Tree(self._link.open())
@@ -175,9 +181,8 @@ class DubboBackend(TreeBackend):
     def _directory(self, interface: str, category: str) -> str:
         return f"{self._root}/{node_name(java_encode(interface))}/{category}"
 
-    def _directory_of(self, registration: Registration) -> str:
-        interface = ServiceKey.parse(registration.service_id).interface
-        return self._directory(interface, records.category_of(registration))
+    def _directory_of(self, registration: Registration, category: str) -> str:
+        return self._directory(ServiceKey.parse(registration.service_id).interface, category)
 
     def _mapping(self, interface: str) -> str:
         return f"{self._root}/mapping/{node_name(interface)}"

@@ -18,7 +18,7 @@ CATEGORIES = (PROVIDERS, CONSUMERS, ROUTERS, CONFIGURATORS)
 
 _DEFAULT_WEIGHT = 100
 
-# Our parameters. The tag comes last, so a node's name ends with it.
+# Our parameters. A tag comes last, in a drain too, so a node's name ends with it.
 _PREFIX = "discovery."
 _TAG, _EXTRAS, DRAIN = "discovery.tag", "discovery.v1", "discovery.drain"
 _TAG_LENGTH = 20
@@ -74,7 +74,7 @@ class _Extras(msgspec.Struct, omit_defaults=True):
     id: str = ""
     weight: float | None = None
     status: Status = Status.OUT_OF_SERVICE
-    """Why the provider is not enabled."""
+    """The owner's status, when the provider is not enabled."""
     metadata: dict[str, str] = {}
 
 
@@ -94,11 +94,15 @@ def tag_in(node_name: str) -> str:
     return node_name[-_TAG_LENGTH:]
 
 
+def is_drain(node_name: str) -> bool:
+    return node_name[:-_TAG_LENGTH].endswith(f"{DRAIN}%3D")
+
+
 def category_of(registration: Registration) -> str:
     return registration.category if isinstance(registration, DubboRegistration) else PROVIDERS
 
 
-def to_url(registration: Registration, application: str | None) -> DubboUrl:
+def to_url(registration: Registration, application: str | None, drained: bool = False) -> DubboUrl:
     key, category = ServiceKey.parse(registration.service_id), category_of(registration)
     own = registration if isinstance(registration, DubboRegistration) else None
     parameters, extras = key._asdict() | {"category": category}, _Extras()
@@ -115,7 +119,8 @@ def to_url(registration: Registration, application: str | None) -> DubboUrl:
         parameters["dynamic"] = "false"
     if registration.secure:
         parameters["ssl-enabled"] = "true"
-    if registration.status is not Status.UP:
+    # A Java consumer ignores rules that would leave it no provider, but not this.
+    if drained or registration.status is not Status.UP:
         parameters["enabled"], extras.status = "false", registration.status
     if registration.weight != 1:
         parameters["weight"] = str(weight := _dubbo_weight(registration.weight))
@@ -155,7 +160,8 @@ def to_provider(url: DubboUrl, parameters: dict[str, str]) -> ServiceInstance:
     ours, extras = _TAG in url.parameters, _read_extras(url)
     weight = min(max(number(parameters, "weight", _DEFAULT_WEIGHT), 0), MAX_WEIGHT * _DEFAULT_WEIGHT)
     exact = extras.weight if extras.weight is not None and _dubbo_weight(extras.weight) == weight else None
-    if not flag(url.parameters, "enabled", True):  # no override brings it back
+    # No override brings back a provider that is not enabled. One that was only drained counts as enabled.
+    if not flag(url.parameters, "enabled", True):
         status = extras.status
     elif flag(parameters, "disabled", not flag(parameters, "enabled", True)):
         status = Status.OUT_OF_SERVICE

@@ -14,7 +14,7 @@ from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
 from . import curator, writing
-from .base import TreeBackend
+from .base import Key, TreeBackend
 from .curator import entry_name
 from .tree import MALFORMED, Tree, node_name
 from .writing import Node
@@ -28,7 +28,6 @@ class ZookeeperBackend(TreeBackend):
         super().__init__(url, settings)
         # Beside the root: Spring would take anything inside it for a service or an instance.
         self._drains_root = f"{self._root}-drained-v1"
-        self._shown_drained: set[tuple[str, str]] = set()
         self._started_at = int(time.time() * 1000)
 
     # Reading
@@ -72,10 +71,7 @@ class ZookeeperBackend(TreeBackend):
         for key in curator.RESERVED_KEYS.intersection(registration.metadata):
             raise ValidationError(f"the metadata key {key!r} is reserved on ZooKeeper")
 
-    def _nodes(self, registrations: Sequence[Registration]) -> list[Node]:
-        drained = self._drained_among(registrations)
-        self._shown_drained.difference_update(each.key for each in registrations)
-        self._shown_drained.update(drained)
+    def _nodes(self, registrations: Sequence[Registration], drained: set[Key]) -> list[Node]:
         return [
             Node(
                 self._path(*each.key),
@@ -88,26 +84,11 @@ class ZookeeperBackend(TreeBackend):
     def _paths(self, registrations: Sequence[Registration]) -> list[str]:
         return [self._path(*each.key) for each in registrations]
 
-    def renew(self, registrations: Sequence[Registration]) -> Iterable[Registration]:
-        """kazoo keeps the session alive. This finds nodes that were deleted, or that missed a drain."""
-        listed = self._listed(registrations, self._directory)
-        outdated = self._drained_among(registrations) ^ self._shown_drained
-        return [each for each in registrations if each.key not in listed or each.key in outdated]
+    def _listed(self, tree: Tree, registrations: Sequence[Registration]) -> set[Key]:
+        return _named_in(tree, self._directory, registrations)
 
-    def _drained_among(self, registrations: Sequence[Registration]) -> set[tuple[str, str]]:
-        return self._listed(registrations, self._drains)
-
-    def _listed(
-        self, registrations: Sequence[Registration], directory: Callable[[str], str]
-    ) -> set[tuple[str, str]]:
-        services = list({each.service_id for each in registrations})
-        with self._watched_tree() as tree:
-            listings = dict(zip(services, tree.children(*map(directory, services)), strict=True))
-        return {
-            each.key
-            for each in registrations
-            if (names := listings[each.service_id]) and entry_name(each.instance_id) in names
-        }
+    def _drained(self, tree: Tree, registrations: Sequence[Registration]) -> set[Key]:
+        return _named_in(tree, self._drains, registrations)
 
     def set_drained(self, service_id: str, instance_id: str, drained: bool) -> None:
         connection = self._link.open()
@@ -143,3 +124,14 @@ class ZookeeperBackend(TreeBackend):
 
     def _drains(self, service_id: str) -> str:
         return f"{self._drains_root}/{node_name(service_id)}"
+
+
+def _named_in(tree: Tree, directory: Callable[[str], str], registrations: Sequence[Registration]) -> set[Key]:
+    """The registrations that have a node in their service's `directory`."""
+    services = list({each.service_id for each in registrations})
+    listings = dict(zip(services, tree.children(*map(directory, services)), strict=True))
+    return {
+        each.key
+        for each in registrations
+        if (names := listings[each.service_id]) and entry_name(each.instance_id) in names
+    }

@@ -23,6 +23,7 @@ from .tree import Tree, Watch, node_name
 from .writing import Node
 
 T = TypeVar("T")
+Key = tuple[str, str]
 
 _ACLS = {"private": CREATOR_ALL_ACL, "readable": CREATOR_ALL_ACL + READ_ACL_UNSAFE, "open": OPEN_ACL_UNSAFE}
 
@@ -51,7 +52,8 @@ class TreeBackend(Backend):
         self._acl = _ACLS[options.acl or ("private" if url.username else "open")]
         self._link = Link(url, settings.timeout, options.session_timeout, lambda: self.on_reset())
         self._scheduler = Scheduler("zookeeper-watch", max_threads=4)
-        self._held: dict[tuple[str, str], str] = {}
+        self._held: dict[Key, str] = {}
+        self._shown_drained: set[Key] = set()
         self._sessions: set[int] = set()
         self._own_tree: Tree | None = None
         self._own_tree_lock = threading.Lock()
@@ -64,8 +66,19 @@ class TreeBackend(Backend):
     def _read_services(self, tree: Tree) -> Iterable[str]: ...
 
     @abstractmethod
-    def _nodes(self, registrations: Sequence[Registration]) -> list[Node]:
-        """The node that each registration should have now."""
+    def _nodes(self, registrations: Sequence[Registration], drained: set[Key]) -> list[Node]:
+        """The node that each registration should have. It shows a drain too, for the sake of Java callers."""
+
+    @abstractmethod
+    def _paths(self, registrations: Sequence[Registration]) -> list[str]:
+        """Every node that may stand for one of the registrations."""
+
+    @abstractmethod
+    def _listed(self, tree: Tree, registrations: Sequence[Registration]) -> set[Key]:
+        """Those that have a node, even another process's: two that share an id must not fight over it."""
+
+    @abstractmethod
+    def _drained(self, tree: Tree, registrations: Sequence[Registration]) -> set[Key]: ...
 
     # Reading
 
@@ -104,13 +117,23 @@ class TreeBackend(Backend):
     def register_all(self, registrations: Iterable[Registration]) -> None:
         if not (registrations := list(registrations)):
             return
-        nodes = self._nodes(registrations)
+        with self._watched_tree() as tree:
+            connection, drained = tree.connection, self._drained(tree, registrations)
+        nodes = self._nodes(registrations, drained)
         likely = {path for node in nodes for path in node.replaces}
         likely.update(self._held[each.key] for each in registrations if each.key in self._held)
-        connection = self._link.open()
         self._sessions.add(connection.session_id)
         writing.put(connection, nodes, self._acl, containers=self.containers, likely=likely)
         self._held.update((each.key, node.path) for each, node in zip(registrations, nodes, strict=True))
+        self._shown_drained.difference_update(each.key for each in registrations)
+        self._shown_drained.update(drained)
+
+    def renew(self, registrations: Sequence[Registration]) -> Iterable[Registration]:
+        """kazoo keeps the session alive. This finds nodes that were deleted, or that do not show a drain."""
+        with self._watched_tree() as tree:
+            listed = self._listed(tree, registrations)
+            outdated = self._drained(tree, registrations) ^ self._shown_drained
+        return [each for each in registrations if each.key not in listed or each.key in outdated]
 
     def deregister(self, registration: Registration) -> None:
         self.deregister_all([registration])
@@ -120,10 +143,7 @@ class TreeBackend(Backend):
             writing.remove(self._link.open(), self._paths(registrations), self._sessions)
         for registration in registrations:
             self._held.pop(registration.key, None)
-
-    @abstractmethod
-    def _paths(self, registrations: Sequence[Registration]) -> list[str]:
-        """Every node that may stand for one of the registrations."""
+            self._shown_drained.discard(registration.key)
 
     def _put_drain(self, connection: Connection, drain: Node, like: str) -> None:
         """It takes the ACL of the directory `like`: whoever may read a service must see its drains."""

@@ -5,6 +5,7 @@ stops reading, and cannot be interrupted. This one buffers both ways, and can be
 """
 
 import contextlib
+import os
 import selectors
 import socket
 import ssl
@@ -145,6 +146,8 @@ class Transport:
         callback.func(*callback.args)
 
     def spawn(self, loop: Callable[[], None]) -> threading.Thread:
+        pid = os.getpid()
+
         def run() -> None:
             try:
                 loop()
@@ -153,6 +156,9 @@ class Transport:
             finally:
                 self._on_exit()
                 self.release()
+            if os.getpid() != pid:
+                # Under gevent a thread lives on in a forked child, where `threading` fails if it ends.
+                threading.Event().wait()
 
         self._thread = threading.Thread(target=run, name="discovery-zookeeper", daemon=True)
         self._thread.start()

@@ -7,7 +7,9 @@ from kazoo.client import KazooClient
 from tests.support import Process, require, unavailable
 from tests.support.registries import RealRegistry
 
-CLASSPATH = os.environ.get("ZOOKEEPER_CLASSPATH", "/usr/share/java/zookeeper.jar")
+JAR = Path("/usr/share/java/zookeeper.jar")
+# Debian's jar names its libraries, but not this one, which TLS needs.
+CLASSPATH = os.environ.get("ZOOKEEPER_CLASSPATH", f"{JAR}:{JAR.with_name('netty-codec.jar')}")
 HOW = "apt-get install zookeeper, or set ZOOKEEPER_CLASSPATH to a release's lib/*"
 
 
@@ -30,7 +32,7 @@ class Server(RealRegistry):
 
     def launch(self):
         java = require("java", HOW)
-        if "ZOOKEEPER_CLASSPATH" not in os.environ and not Path(CLASSPATH).exists():
+        if "ZOOKEEPER_CLASSPATH" not in os.environ and not JAR.exists():
             unavailable(f"ZooKeeper is not installed: {HOW}")
         file = self.folder / "zoo.cfg"
         file.write_text("".join(f"{key}={value}\n" for key, value in self.configuration().items()))
