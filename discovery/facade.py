@@ -56,6 +56,7 @@ class Discovery(Closeable):
         self.balancer = Balancer(self.client, settings)
         self.choose = self.balancer.choose
         self.achoose = self.balancer.achoose
+        self.pick = self.balancer.pick
         self.registration: Registration | None = None
         """This app's own entry, once auto-registration has made it."""
         self.closed = False

@@ -189,7 +189,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """The registry is out of reach, or has yet to confirm some of the instances."""
     policy: Policy = NO_POLICY
     revision: int = 0
-    """Grows by one with each snapshot of this service in this process."""
+    """Grows by one with each snapshot of this service. It means nothing outside this process."""
     changed: tuple[ServiceInstance, ...] = ()
     """Instances of any status that are new or different since the revision before."""
     removed: tuple[ServiceInstance, ...] = ()

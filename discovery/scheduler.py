@@ -6,6 +6,7 @@
 import heapq
 import itertools
 import logging
+import os
 import random
 import threading
 import time
@@ -24,6 +25,12 @@ def jitter(seconds: float) -> float:
 def backoff(failures: int) -> float:
     """The wait before the next attempt. The low cap is what gets a fleet listed again within seconds."""
     return jitter(min(1.0, 0.025 * 2.0 ** min(failures, 10)))
+
+
+def park_if_forked(pid: int) -> None:
+    """Under gevent a thread survives a fork. It must not do its parent's work, and `threading` cannot end it."""
+    if os.getpid() != pid:
+        threading.Event().wait()
 
 
 class Task:
@@ -48,6 +55,7 @@ class Scheduler:
         self._threads: set[threading.Thread] = set()
         self._idle = 0
         self._closed = False
+        self._pid = os.getpid()
 
     def call_soon(self, function: Callable[[], object]) -> Task:
         return self.call_later(0, function)
@@ -115,6 +123,7 @@ class Scheduler:
     def _next_task(self) -> Task | None:
         retire_at = time.monotonic() + _IDLE_SECONDS
         while not self._closed:
+            park_if_forked(self._pid)
             now = time.monotonic()
             while self._queue and self._queue[0][2].function is None:
                 heapq.heappop(self._queue)

@@ -25,7 +25,7 @@ from discovery.scheduler import Scheduler, jitter
 if TYPE_CHECKING:
     from discovery.cache.disk import DiskCache
 
-logger = logging.getLogger("discovery")
+logger = logging.getLogger("discovery.cache")
 
 PATIENCE_SECONDS = 1.0
 """How long a first lookup waits for the registry when there is a saved snapshot to fall back on."""
@@ -42,10 +42,15 @@ class CachedClient(DiscoveryClient, Subscription):
         self._snapshots: dict[str, Snapshot] = {}
         self._inherited: dict[str, Snapshot] = {}
         self._subscriptions: dict[str, list[QueuedSubscription]] = {}
+        self._feeds: dict[str, ServiceFeed] = {}
+        self._names: NamesFeed | None = None
         self.attach(backend)
 
     def attach(self, backend: Backend) -> None:
         """Start afresh, as a forked child does. What the parent knew is a fallback; subscriptions go on."""
+        for feed in self._followers():
+            feed.retire()
+        self._feeds, self._names = {}, None
         self._backend = backend
         self.order = backend.order
         self.error: DiscoveryError | None = None
@@ -55,9 +60,7 @@ class CachedClient(DiscoveryClient, Subscription):
         self._deliveries = Scheduler("listener", max_threads=1024)
         self._inherited |= self._snapshots
         self._snapshots.clear()
-        self._feeds: dict[str, ServiceFeed] = {}
         self._failing: dict[str, DiscoveryError] = {}
-        self._names: NamesFeed | None = None
         self._unsaved: dict[str, Snapshot] = {}
         self._saving = threading.Lock()
         self._tidying = False
@@ -140,7 +143,7 @@ class CachedClient(DiscoveryClient, Subscription):
                 return
             self._closed = True
             self._confirm()
-            feeds: list[ServiceFeed | NamesFeed] = [*self._feeds.values(), *filter(None, [self._names])]
+            feeds = self._followers()
             subscriptions = [each for group in self._subscriptions.values() for each in group]
         self._scheduler.stop()
         for feed in feeds:
@@ -149,6 +152,9 @@ class CachedClient(DiscoveryClient, Subscription):
             subscription.close()
         self._snapshots.clear()
         self._save()
+
+    def _followers(self) -> list[ServiceFeed | NamesFeed]:
+        return [*self._feeds.values(), *([self._names] if self._names else [])]
 
     def _check_open(self) -> None:
         if self._closed:

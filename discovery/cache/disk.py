@@ -16,7 +16,7 @@ from discovery.model import Policy, ServiceInstance, Snapshot
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
-logger = logging.getLogger("discovery")
+logger = logging.getLogger("discovery.cache")
 
 
 class _File(msgspec.Struct):

@@ -11,7 +11,7 @@ from discovery.errors import DiscoveryError, RegistryUnavailableError
 from discovery.model import Policy
 from discovery.scheduler import Scheduler, Task, backoff, jitter
 
-logger = logging.getLogger("discovery")
+logger = logging.getLogger("discovery.cache")
 
 T = TypeVar("T")
 

@@ -1,8 +1,12 @@
 """Turns what a registry says about one service into snapshots. No I/O, no clock, no lock."""
 
+import itertools
 from collections.abc import Iterable
 
 from discovery.model import NO_POLICY, Policy, ServiceInstance, Snapshot, Status
+
+# Far apart, so that a service that is forgotten and followed again never seems to go on where it left off.
+_first_revisions = itertools.count(1, 2**32)
 
 
 class ServiceState:
@@ -72,7 +76,7 @@ class ServiceState:
             all_instances=instances if len(instances) == len(self._all) else tuple(self._all.values()),
             stale=stale,
             policy=self._policy,
-            revision=last.revision + 1 if last else 1,
+            revision=last.revision + 1 if last else next(_first_revisions),
             changed=changed,
             removed=removed,
         )

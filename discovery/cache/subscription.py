@@ -9,7 +9,7 @@ from discovery.interfaces import Listener, Subscription
 from discovery.model import Snapshot
 from discovery.scheduler import Scheduler
 
-logger = logging.getLogger("discovery")
+logger = logging.getLogger("discovery.cache")
 
 _BACKLOG = 256
 

@@ -153,14 +153,14 @@ def test_a_slow_or_raising_listener_harms_no_other():
     backend, release = ManualBackend(), threading.Event()
     slow, quick = [], []
     with Discovery(backend) as discovery:
-        discovery.client.subscribe("orders", lambda new: release.wait(20) and slow.append(new.revision))
-        discovery.client.subscribe("orders", lambda new: new.revision < 3 and 1 / 0)
-        discovery.client.subscribe("orders", lambda new: quick.append(new.revision))
+        discovery.client.subscribe("orders", lambda new: release.wait(20) and slow.append(len(new.instances)))
+        discovery.client.subscribe("orders", lambda new: len(new.instances) < 3 and 1 / 0)
+        discovery.client.subscribe("orders", lambda new: quick.append(len(new.instances)))
         for port in range(1, 1001):
             backend.sink().update([instance(port)], ())
-        wait_until(lambda: quick[-1:] == [1001])
+        wait_until(lambda: quick[-1:] == [1000])
         release.set()
-        wait_until(lambda: slow[-1:] == [1001])
+        wait_until(lambda: slow[-1:] == [1000])
     assert quick == sorted(quick)
     assert slow == sorted(slow)
     assert len(slow) < 300
