@@ -5,10 +5,11 @@ import sys
 
 import typer
 
-from discovery.errors import ConfigurationError, DiscoveryError, ValidationError
+from discovery.cli.common import exit_code, say
+from discovery.errors import DiscoveryError
 
 # Each module has a Typer `app` that holds its commands.
-_MODULES = ("serve", "run")
+_MODULES = ("serve", "run", "lookup", "steer", "manage", "doctor")
 
 
 def main() -> None:
@@ -23,5 +24,5 @@ def main() -> None:
     try:
         app(prog_name="discovery")
     except DiscoveryError as error:
-        print(f"discovery: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigurationError | ValidationError) else 1)
+        say(f"discovery: {error}", error=True)
+        sys.exit(exit_code(error))
