@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from discovery.errors import (
     AuthError,
+    ConfigurationError,
     DiscoveryError,
     NotRegisteredError,
     RegistryUnavailableError,
@@ -14,6 +15,7 @@ from discovery.errors import (
     ValidationError,
 )
 from discovery.model import Policy, Registration, ServiceInstance
+from discovery.url import RegistryUrl
 
 DEFAULT_PORT = 7750
 CONNECT_PATH = "/v1/connect"
@@ -55,6 +57,14 @@ ERRORS: dict[str, tuple[type[DiscoveryError], int]] = {
     "storage": (StorageError, 507),
     "internal": (DiscoveryError, 500),
 }
+
+
+def authorization(url: RegistryUrl) -> dict[str, str]:
+    """The headers that carry a client's token, which may also stand where a URL's login does."""
+    token = url.token or url.password or url.username
+    if token and not (token.isascii() and token.isprintable()):
+        raise ConfigurationError(f"the token for {url} must be printable ASCII text")
+    return {"Authorization": f"Bearer {token}"} if token else {}
 
 
 class Problem(msgspec.Struct):

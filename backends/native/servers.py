@@ -7,8 +7,7 @@ from urllib.parse import quote, urlencode
 
 from websockets.uri import WebSocketURI
 
-from discovery.errors import ConfigurationError
-from discovery.protocol import CONNECT_PATH, DEFAULT_PORT
+from discovery.protocol import CONNECT_PATH, DEFAULT_PORT, authorization
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
@@ -23,10 +22,7 @@ class Servers:
         """The first is the one in use. Clients start at a random one, and go round."""
         self.addresses.rotate(SystemRandom().randrange(len(self.addresses)))
         self._hello = {"namespace": url.namespace, "name": settings.name or "", "client": uuid.uuid4().hex}
-        token = url.token or url.password or url.username
-        if token and not (token.isascii() and token.isprintable()):
-            raise ConfigurationError(f"the token for {url} must be printable ASCII text")
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._headers = authorization(url)
 
     def open(self, wire: Wire, address: tuple[str, int], *, fresh: bool = False) -> None:
         """With `fresh`, only to learn whether that server is up and not stale."""

@@ -24,7 +24,7 @@ from discovery.protocol import MAX_MESSAGE_BYTES, StorageError
 from discovery.server import leases
 from discovery.server.access import Grant
 from discovery.server.database import Database
-from discovery.server.doors.guard import guard, is_loopback
+from discovery.server.doors.guard import guard, http_logger, is_loopback
 from discovery.server.doors.link import Links
 from discovery.server.doors.polls import Polls
 from discovery.server.doors.rest import add_routes
@@ -128,7 +128,9 @@ class Server:
 
     async def run(self) -> None:
         """Serve until `stop`."""
-        runner = web.AppRunner(self.app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        runner = web.AppRunner(
+            self.app, logger=http_logger(), access_log=None, handler_cancellation=True, shutdown_timeout=1
+        )
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._close)
             await runner.setup()

@@ -37,6 +37,8 @@ class SqliteStore(Store):
     async def _run(self, work: Callable[[], T]) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        except ConflictError:
+            raise
         except (sqlite3.Error, OSError) as error:
             kind = getattr(error, "sqlite_errorname", "")
             if kind.startswith("SQLITE_BUSY"):

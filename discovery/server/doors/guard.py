@@ -1,6 +1,7 @@
 """What every HTTP request passes first: where it comes from, whose it is, and how errors are told."""
 
 import ipaddress
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 CALLER = "discovery.caller"
 """`request[CALLER]` is the `Caller`, in every handler that is not `public`."""
+
+_UNREADABLE = (UnicodeError, web.RequestPayloadError, HttpProcessingError)
 
 H = TypeVar("H", bound=Handler)
 
@@ -79,6 +82,13 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
     )
 
 
+def http_logger() -> logging.Logger:
+    """For aiohttp, which would log each malformed request as a fault, quoting headers that may hold a token."""
+    logger = logging.getLogger("discovery.server.http")
+    logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _UNREADABLE)))
+    return logger
+
+
 def guard(server: "Server") -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -101,7 +111,7 @@ def guard(server: "Server") -> Middleware:
             code = {404: "not_found", 413: "limit"}.get(error.status, "invalid")
             allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
             return json_response(Problem(code, error.text or error.reason), error.status, allow)
-        except (UnicodeError, web.RequestPayloadError, HttpProcessingError) as error:
+        except _UNREADABLE as error:
             return json_response(Problem("invalid", f"cannot read the request: {type(error).__name__}"), 400)
         except ConnectionError:
             return web.Response(status=400)  # nobody is left to read it
