@@ -22,7 +22,7 @@ async def show_entry(tenant, group, data_id, content):
     print(f"app={content}")
 
 
-async def main(servers, password=None):
+async def main(servers, database_port, password=None):
     builder = nacos.ClientConfigBuilder().server_address(servers).log_dir("logs").cache_dir("cache")
     if password:
         builder.username("app").password(password)
@@ -34,7 +34,7 @@ async def main(servers, password=None):
     await naming.batch_register_instances(
         nacos.BatchRegisterInstanceParam(service_name="batch", group_name="shop", instances=batch)
     )
-    await naming.register_instance(instance("database", 9004, ephemeral=False))
+    await naming.register_instance(instance("database", int(database_port), ephemeral=False))
     await naming.subscribe(nacos.SubscribeServiceParam(service_name="orders", subscribe_callback=show_instances))
     services = await naming.list_services(nacos.ListServiceParam(group_name="shop"))
     print(f"services=[{', '.join(services.services)}]")

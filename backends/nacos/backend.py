@@ -13,13 +13,13 @@ from discovery.errors import ConfigurationError
 from discovery.model import Registration, ServiceInstance
 from discovery.nacos import messages as m
 from discovery.nacos.payload import GRPC_PORT_OFFSET
-from discovery.nacos.records import join_name, split_name, to_nacos
+from discovery.nacos.records import GROUP_PATTERN, check_name, join_name, split_name, to_nacos
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
 from .link import Link
 from .naming import ALMOST_ONE, ListReader, Naming, Service, Watch
-from .registration import CLUSTER_PATTERN, GROUP_PATTERN, check_name, check_registration
+from .registration import CLUSTER_PATTERN, check_registration
 from .session import Session
 
 _SERVICES_AT_ONCE = 100

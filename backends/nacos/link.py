@@ -86,7 +86,7 @@ class Link:
             labels={"source": "sdk", "AppName": "discovery-commons", **labels},
             ability_table={},
         )
-        self._stream.result.add_done_callback(lambda _: self.close("it ended the stream"))
+        self._stream.result.add_done_callback(lambda ended: self.close(str(ended.exception())))
         self.channel.send(self._stream, pack(setup, client_ip=self.channel.local_host))
         if check.support_ability_negotiation:
             wait([self._acknowledged, self._stream.result], deadline - time.monotonic(), FIRST_COMPLETED)

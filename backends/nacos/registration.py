@@ -7,10 +7,9 @@ from msgspec.structs import force_setattr
 from discovery.errors import ValidationError
 from discovery.model import Registration, Status
 from discovery.nacos.messages import DEFAULT_CLUSTER
-from discovery.nacos.records import CLUSTER, RESERVED_KEYS, split_name, to_nacos
+from discovery.nacos.records import CLUSTER, RESERVED_KEYS, check_name, to_nacos
 
 MAX_METADATA_LENGTH = 1024
-GROUP_PATTERN = r"^[A-Za-z0-9_:.-]{1,128}\Z"
 CLUSTER_PATTERN = r"^[A-Za-z0-9-]{1,64}\Z"
 
 
@@ -30,14 +29,6 @@ class NacosRegistration(Registration, frozen=True, kw_only=True, gc=False):
     @property
     def ephemeral(self) -> bool:
         return not self.persistent
-
-
-def check_name(service_id: str, default_group: str) -> tuple[str, str]:
-    """The group and the bare name."""
-    group, name = split_name(service_id, default_group)
-    if not re.match(GROUP_PATTERN, group) or not name or name.startswith("@") or "@@" in name:
-        raise ValidationError(f"service_id must be name or group@@name for Nacos; got {service_id!r:.80}")
-    return group, name
 
 
 def check_registration(registration: Registration, default_group: str) -> None:

@@ -6,6 +6,7 @@ Clients and servers differ over whether they send null or leave a field out, so 
 import enum
 import hashlib
 import re
+from typing import Self
 
 import msgspec
 
@@ -49,6 +50,10 @@ class Response(Body, kw_only=True):
     error_code: int = 0
     message: str | None = ""
     request_id: str | None = ""
+
+    @classmethod
+    def failure(cls, code: Code, message: str) -> Self:
+        return cls(result_code=Code.FAILED, error_code=code, message=message)
 
 
 class ErrorResponse(Response):

@@ -43,10 +43,10 @@ class Envelope(NamedTuple):
     headers: Mapping[str, str]
 
 
-def pack(message: msgspec.Struct, token: str | None = None, client_ip: str = "") -> bytes:
-    """The message's class has the name by which Nacos knows it."""
+def pack(message: msgspec.Struct, token: str | None = None, client_ip: str = "", name: str = "") -> bytes:
+    """`name` is the message's type, if that is not the name of its class."""
     payload = _Payload()
-    payload.metadata.type = type(message).__name__
+    payload.metadata.type = name or type(message).__name__
     payload.body.value = msgspec.json.encode(message)
     payload.metadata.client_ip = client_ip
     if token:

@@ -1,5 +1,7 @@
 """Between Nacos' names and instances, and ours. What Nacos has no field for travels in metadata."""
 
+import re
+
 from discovery.errors import ValidationError
 from discovery.model import ServiceInstance, Status
 from discovery.nacos.messages import DEFAULT_CLUSTER, DEFAULT_GROUP, Instance
@@ -12,6 +14,9 @@ STATUS = "discovery.status"
 WEIGHT = "discovery.weight"
 RESERVED_KEYS = (SECURE, ID, SCHEME, STATUS, WEIGHT)
 
+GROUP_PATTERN = r"^[A-Za-z0-9_:.-]{1,128}\Z"
+_is_group = re.compile(GROUP_PATTERN).match
+
 
 def join_name(group: str | None, name: str, default_group: str = DEFAULT_GROUP) -> str:
     return name if (group or DEFAULT_GROUP) == default_group else f"{group or DEFAULT_GROUP}@@{name}"
@@ -21,6 +26,14 @@ def split_name(service_id: str, default_group: str = DEFAULT_GROUP) -> tuple[str
     """The group and the bare name."""
     group, separator, name = service_id.partition("@@")
     return (group, name) if separator else (default_group, service_id)
+
+
+def check_name(service_id: str, default_group: str = DEFAULT_GROUP) -> tuple[str, str]:
+    """As `split_name`, for a name that Nacos may not be able to hold."""
+    group, name = split_name(service_id, default_group)
+    if not _is_group(group) or not name or name.startswith("@") or "@@" in name:
+        raise ValidationError(f"service_id must be name or group@@name for Nacos; got {service_id!r:.80}")
+    return group, name
 
 
 def to_nacos(

@@ -1,17 +1,19 @@
-"""r-nacos, an independent Nacos server. Nacos' own is not published to Maven Central."""
+"""Nacos servers: r-nacos, since Nacos' own is not published to Maven Central, and our own door."""
+
+import requests
 
 from tests.support import Process, require
-from tests.support.registries import RealRegistry
+from tests.support.registries import RealRegistry, native
 
 
 class Server(RealRegistry):
     scheme = "nacos"
     port_offsets = (1000,)
 
-    def __init__(self, **options):
+    def __init__(self, program="rnacos", **options):
         """`options` are r-nacos' variables, without `RNACOS_`."""
         super().__init__()
-        self.options = options
+        self.program, self.options = program, options
 
     def launch(self):
         options = {
@@ -28,4 +30,37 @@ class Server(RealRegistry):
             **self.options,
         }
         env = {f"RNACOS_{name}": value for name, value in options.items()} | {"RUST_LOG": "warn"}
-        return Process(require("rnacos", "run .ci/install-nacos"), env=env, cwd=self.folder)
+        return Process(
+            require(self.program, "run .ci/install-nacos (with --release for rnacos-release)"),
+            env=env,
+            cwd=self.folder,
+        )
+
+
+class Door(native.Server):
+    """Our own server, by its Nacos door. `native_url` and `http` lead to its own port."""
+
+    port_offsets = (1, 1001)
+
+    def __init__(self, *arguments, env=None):
+        super().__init__(env=env)
+        self.nacos_port = self.port + 1
+        self.arguments = ("--nacos-port", self.nacos_port, *arguments)
+
+    @property
+    def url(self):
+        return f"nacos://127.0.0.1:{self.nacos_port}"
+
+    @property
+    def native_url(self):
+        return super().url
+
+    def call(self, method, path, *, headers=None, data=None, **params):
+        """A request to Nacos' HTTP API, such as `GET /v1/ns/service/list`."""
+        return call_http(self.nacos_port, method, f"/nacos{path}", headers=headers, data=data, params=params)
+
+
+def call_http(port, method, path, **options):
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.request(method, f"http://127.0.0.1:{port}{path}", timeout=60, **options)

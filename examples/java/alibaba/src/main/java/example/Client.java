@@ -11,7 +11,8 @@ import java.util.Properties;
 
 /**
  * The official client on its own. It registers, prints each change to the service "orders" and to the entry
- * "app", and runs until it is killed. Arguments: the servers, then a password if they need one.
+ * "app", and runs until it is killed. Arguments: the servers, the port of a persistent instance, and a
+ * password if the servers need one.
  */
 public class Client {
     private static final String GROUP = "DEFAULT_GROUP";
@@ -19,14 +20,14 @@ public class Client {
     public static void main(String[] arguments) throws Exception {
         Properties properties = new Properties();
         properties.put("serverAddr", arguments[0]);
-        if (arguments.length > 1) {
+        if (arguments.length > 2) {
             properties.put("username", "app");
-            properties.put("password", arguments[1]);
+            properties.put("password", arguments[2]);
         }
         NamingService naming = NacosFactory.createNamingService(properties);
         naming.registerInstance("single", instance(9001, true));
         naming.batchRegisterInstance("batch", "shop", List.of(instance(9002, true), instance(9003, true)));
-        naming.registerInstance("database", instance(9004, false));
+        naming.registerInstance("database", instance(Integer.parseInt(arguments[1]), false));
         naming.subscribe("orders", event -> {
             List<Instance> instances = ((NamingEvent) event).getInstances();
             System.out.println("orders=" + instances.stream().map(Instance::getPort).sorted().toList());
