@@ -10,7 +10,6 @@ import copy
 import functools
 import socket
 import ssl
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -30,6 +29,7 @@ from discovery.errors import (
 )
 from discovery.model import join_address
 from discovery.settings import Settings
+from discovery.tracing import untraced
 from discovery.url import RegistryUrl
 
 from ._sockets import Sockets
@@ -191,7 +191,7 @@ class HttpLink:
                 request.auth = requests.utils.get_netrc_auth(request.url)
         timeout: Any = urllib3.Timeout(connect=seconds, total=seconds + wait)
         body = bytearray()
-        with _untraced(), self._adapter.send(request.prepare(), timeout=timeout, proxies=proxies) as response:
+        with untraced(), self._adapter.send(request.prepare(), timeout=timeout, proxies=proxies) as response:
             for chunk in response.iter_content(64 * 1024):
                 body += chunk
                 if time.monotonic() > deadline:
@@ -218,12 +218,6 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     return getattr(error, "strerror", None) or f"the exchange broke off ({type(error).__name__})"
-
-
-def _untraced() -> contextlib.AbstractContextManager[object]:
-    """Heartbeats would flood an app's traces. An app that is instrumented has loaded this module."""
-    tracing = sys.modules.get("opentelemetry.instrumentation.utils")
-    return getattr(tracing, "suppress_instrumentation", contextlib.nullcontext)()
 
 
 class _Connection(HTTPConnection):

@@ -45,10 +45,10 @@ class ConsulBackend(Backend):
         self._registrar.check(registration)
 
     def register(self, registration: Registration) -> None:
-        self._registrar.register(registration)
+        self.register_all([registration])
 
     def register_all(self, registrations: Iterable[Registration]) -> None:
-        self._registrar.register_all(registrations)
+        self._registrar.register_all(list(registrations))
 
     def deregister(self, registration: Registration) -> None:
         self._registrar.deregister(registration)

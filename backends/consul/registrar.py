@@ -3,11 +3,14 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from discovery.errors import RegistryUnavailableError, ValidationError
 from discovery.model import Registration
+from discovery.reconciler import RENEW_SECONDS
 
 from .._http import Address
 from . import drains, records
@@ -16,6 +19,11 @@ from .records import Service
 from .settings import Options
 
 logger = logging.getLogger("discovery.consul")
+
+TTL_PER_ENTRY = 0.08
+"""Each heartbeat is a request, so a process with over a hundred entries gets a longer TTL and beats less."""
+
+Key = tuple[str, str]
 
 
 class _Place(NamedTuple):
@@ -27,32 +35,36 @@ class _Place(NamedTuple):
     """What KV said then; None if the token may not read it."""
     contested: bool
     """Another service may have taken the same id at the same moment."""
+    pause: float
+    """Seconds between heartbeats; 0 for one at each renewal."""
 
 
 class Registrar:
     def __init__(self, agents: Agents, options: Options) -> None:
         self._agents, self._options = agents, options
-        self._places: dict[tuple[str, str], _Place] = {}
+        self._places: dict[Key, _Place] = {}
+        self._due: dict[Key, float] = {}
         self._warned = False
 
     def check(self, registration: Registration) -> None:
         records.definition(registration, records.service_ids(registration)[-1], self._options)
 
-    def register_all(self, registrations: Iterable[Registration]) -> None:
+    def register_all(self, registrations: Sequence[Registration]) -> None:
         """A long batch keeps alive what it has written."""
-        beat_at = time.monotonic() + self._options.ttl / 2
+        count = len(self._places) + sum(each.key not in self._places for each in registrations)
+        options = msgspec.structs.replace(self._options, ttl=max(self._options.ttl, count * TTL_PER_ENTRY))
+        beat_at = time.monotonic() + RENEW_SECONDS
         for registration in registrations:
-            self.register(registration)
+            self._register(registration, options)
             if time.monotonic() > beat_at:
-                beat_at = time.monotonic() + self._options.ttl / 2
-                for place in list(self._places.values()):
-                    self._beat(place)
-                beat_at = max(beat_at, time.monotonic() + self._options.ttl / 8)
+                for key, place in list(self._places.items()):
+                    self._beat_if_due(key, place)
+                beat_at = time.monotonic() + RENEW_SECONDS
 
-    def register(self, registration: Registration) -> None:
+    def _register(self, registration: Registration, options: Options) -> None:
         place = self._places.get(registration.key)
         try:
-            self._write(registration, place.agent if place else None, self._agents.deadline())
+            self._write(registration, options, place.agent if place else None)
         except RegistryUnavailableError:
             self._release(registration)
             raise
@@ -73,17 +85,25 @@ class Registrar:
         if failure:
             raise failure
         self._places.pop(registration.key, None)
+        self._due.pop(registration.key, None)
 
     def renew(self, registrations: Sequence[Registration]) -> Iterator[Registration]:
         alive: defaultdict[str, list[tuple[Registration, _Place]]] = defaultdict(list)
         silent: set[Address] = set()
         token = self._agents.token()
-        for registration in registrations:
-            place = self._places.get(registration.key)
+        for number, registration in enumerate(registrations):
+            place = self._places.get(key := registration.key)
+            if number == 0:  # one entry always beats, to learn whether the agent has lost them all
+                self._due.pop(key, None)
             try:
                 if place and place.agent in silent:
                     self._release(registration)
-                elif place and place.token == token and self._beat(place) and self._kept(registration, place):
+                elif (
+                    place
+                    and place.token == token
+                    and self._beat_if_due(key, place)
+                    and self._kept(registration, place)
+                ):
                     alive[registration.service_id].append((registration, place))
                     continue
             except RegistryUnavailableError:
@@ -99,18 +119,26 @@ class Registrar:
             self._places.pop(registration.key, None)
         return several
 
-    def _write(self, registration: Registration, address: Address | None, deadline: float) -> None:
-        token = self._agents.token()
+    def _write(self, registration: Registration, options: Options, address: Address | None) -> None:
+        token, deadline = self._agents.token(), self._agents.deadline()
         address, consul_id, exists = self._find(registration, address, deadline)
         # Checks before the key, the reverse of an operator's order: a drain in progress is never undone.
         old_checks = drains.checks_on(self._agents, address, consul_id, deadline) if exists else {}
         drained = self._is_drained(registration, address, deadline)
-        definition = records.definition(registration, consul_id, self._options)
+        definition = records.definition(registration, consul_id, options)
         maintenance = records.maintenance_check(consul_id, drains.KEPT)
         if drained:
             definition["extra_checks"].append(maintenance)
         # Noted first, as a write that times out may still land. With no token, the next renewal writes again.
-        place = _Place(address, consul_id, token, drained, contested=not exists)
+        pause = options.ttl / 4 if options.ttl > self._options.ttl else 0
+        place = _Place(
+            address,
+            consul_id,
+            token,
+            drained,
+            contested=not exists and not consul_id.startswith(registration.service_id),
+            pause=pause,
+        )
         self._places[registration.key] = place._replace(token="")
         agent = self._agents.ask(address, deadline).agent
         self._agents.require(agent.service.register(**definition), f"register {registration.instance_id!r}")
@@ -125,6 +153,7 @@ class Registrar:
             ):
                 self._agents.require(reply, f"remove the check {check.id!r}")
         self._places[registration.key] = place
+        self._due[registration.key] = time.monotonic() + pause
 
     def _find(
         self, registration: Registration, address: Address | None, deadline: float | None
@@ -144,6 +173,19 @@ class Registrar:
         if not (address and free):
             raise ValidationError(f"instance_id {registration.instance_id!r} is taken by another service")
         return address, free[0], False
+
+    def _beat_if_due(self, key: Key, place: _Place) -> bool:
+        if (now := time.monotonic()) < self._due.get(key, 0):
+            return True
+        alive = False
+        try:
+            alive = self._beat(place)
+        finally:
+            if alive:
+                self._due[key] = now + place.pause
+            else:  # whatever befell this entry may have befallen them all
+                self._due.clear()
+        return alive
 
     def _beat(self, place: _Place, deadline: float | None = None) -> bool:
         check = self._agents.ask(place.agent, deadline).agent.check

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from discovery import AuthError, ClosedError, Discovery, Registration, RegistryUnavailableError, Status
-from discovery.backends.consul import grace, records
+from discovery.backends.consul import grace, records, registrar
 from tests.support import free_port, wait_until
 
 ME = Registration(service_id="orders", host="127.0.0.1", port=8001)
@@ -103,6 +103,26 @@ def test_a_current_agents_404_means_gone():
         assert (heartbeat["TTL"], heartbeat["DeregisterCriticalServiceAfter"]) == ("8000ms", "90000ms")
         assert discovery.backend.renew([ME]) == [ME]
         discovery.backend.deregister(ME)
+
+
+def test_a_process_with_many_entries_beats_less_often_and_still_notices_their_loss():
+    def answer(path, query):
+        return (200, "", {}) if path.endswith("/register") or ("/pass/" in path and known) else (404, "", {})
+
+    known, many = True, [ME.replace(port=port) for port in range(1, 26)]
+    with (
+        Scripted(answer) as consul,
+        Discovery(consul.url) as discovery,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(registrar, "TTL_PER_ENTRY", 8)
+        discovery.backend.register_all(many)
+        assert any(b'"TTL": "200000ms"' in request.body for request in consul.requests)
+        consul.requests.clear()
+        assert not discovery.backend.renew(many)
+        assert sum("/pass/" in request.path for request in consul.requests) == 1
+        known = False
+        assert discovery.backend.renew(many) == many
 
 
 def test_a_list_that_acls_emptied_is_a_refusal():
