@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -16,7 +17,7 @@ from discovery.backend import Cancel, Sink
 from discovery.errors import DiscoveryError, RegistryUnavailableError
 from discovery.model import EVERY_SERVICE
 from discovery.protocol import Health, Instances, Reply
-from discovery.scheduler import jitter
+from discovery.scheduler import jitter, park_if_forked
 
 from .servers import Servers
 from .wire import Wire
@@ -40,6 +41,7 @@ class Link:
         self._servers, self._next_id, self._on_lost = servers, next_id, on_lost
         self._outbox: deque[bytes] = deque()
         self._wire = Wire(self._outbox)
+        self._pid = os.getpid()
         self._open = False
         self._stale = False
         self._search: threading.Thread | None = None
@@ -144,8 +146,11 @@ class Link:
     def _run(self) -> None:
         url = self._servers.url
         try:
-            self._connect()
-            self._read()
+            try:
+                self._connect()
+                self._read()
+            finally:
+                park_if_forked(self._pid)
         except DiscoveryError as error:
             self._end(error)
         except (OSError, msgspec.DecodeError) as error:
@@ -159,6 +164,7 @@ class Link:
     def _connect(self) -> None:
         servers, url = self._servers, self._servers.url
         for address in list(servers.addresses):
+            park_if_forked(self._pid)
             try:
                 servers.open(self._wire, address)
             except (OSError, UnicodeError) as error:  # a server that is starting refuses with an OSError too
@@ -192,6 +198,7 @@ class Link:
         """A node that is cut off from its cluster would take this client's instances down with it."""
         servers = self._servers
         while not self._ended.wait(jitter(SEARCH_SECONDS)):
+            park_if_forked(self._pid)
             for steps, address in enumerate(list(servers.addresses)[1:] if self._stale else (), 1):
                 try:
                     servers.open(self._probe, address, fresh=True)

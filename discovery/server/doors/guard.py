@@ -83,7 +83,7 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
 
 
 def http_logger() -> logging.Logger:
-    """For aiohttp, which would log each malformed request as a fault, quoting headers that may hold a token."""
+    """For aiohttp, which would log a malformed request as a fault, and quote any token in it."""
     logger = logging.getLogger("discovery.server.http")
     logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _UNREADABLE)))
     return logger
