@@ -16,7 +16,13 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture
-def java():
+def java(keep):
     """As `start_java`, for a process that ends with the test."""
+    return lambda *arguments, **options: keep(start_java(*arguments, **options))
+
+
+@pytest.fixture
+def keep():
+    """Enter a context manager until the test ends."""
     with contextlib.ExitStack() as stack:
-        yield lambda *arguments, **options: stack.enter_context(start_java(*arguments, **options))
+        yield stack.enter_context
