@@ -138,7 +138,7 @@ class Server:
             assert runner.server
             self.http = runner.server
             listener = await self._bind()
-            stack.callback(self.links.abort)
+            stack.push_async_callback(self.links.close)
             stack.push_async_callback(self._hand_over, listener)
 
             start, stop = asyncio.create_task(self._start()), asyncio.create_task(self._stop.wait())
@@ -202,7 +202,6 @@ class Server:
         for part in reversed(self.parts):
             await part.hand_over()
         self.registry.bus.emit(Dismissed())
-        await self.websocket.dismiss()
 
     async def _close(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -224,6 +223,7 @@ def serve(options: Options, tokens: Mapping[str, Grant]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(server.stop))
         gc.freeze()
+        gc.set_threshold(20_000)  # requests make few cycles, and each full pass visits every instance
         await server.run()
 
     if sys.platform == "win32":

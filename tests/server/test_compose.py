@@ -1,4 +1,4 @@
-"""The Compose file's commands and variables, run as plain processes on loopback, and scraped by Prometheus."""
+"""The Compose file's commands and variables, as plain processes on loopback, scraped by Prometheus."""
 
 import contextlib
 import json

@@ -1,8 +1,7 @@
 """One accepted socket. It answers plain lookups itself, and passes anything else on to aiohttp."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import msgspec
 from aiohttp import web
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
 
 BUFFER_BYTES = 1024 * 1024
 """Past this much unsent data, a link is full."""
+LINGER_SECONDS = 0.5
 TICK_SECONDS = 1.0
 IDLE_TICKS = 330
 """Longer than any long poll."""
@@ -33,7 +33,12 @@ class Links:
     def __call__(self) -> "Link":
         return Link(self)
 
-    def abort(self) -> None:
+    async def close(self) -> None:
+        """Give those that are closing their moment, and cut off the rest."""
+        for _ in range(int(LINGER_SECONDS * 100)):
+            await asyncio.sleep(0.01)
+            if not any(link.closed for link in self.all):
+                break
         for link in list(self.all):
             link.abort()
 
@@ -44,17 +49,28 @@ class Links:
                 link.abort()
 
 
+class Tenant(Protocol):
+    """What takes a link over from aiohttp."""
+
+    def on_data(self, data: bytes) -> None: ...
+
+    def on_room(self) -> None:
+        """The link is no longer full."""
+
+    def on_closed(self) -> None: ...
+
+
 class Link(asyncio.Protocol):
-    __slots__ = ("_http", "_links", "_room", "_transport", "address", "closed", "full", "on_room", "silent")
+    __slots__ = ("_http", "_links", "_reading", "_transport", "address", "closed", "full", "silent", "tenant")
 
     def __init__(self, links: Links) -> None:
         self._links = links
         self._http: asyncio.Protocol | None = None
-        self._room: asyncio.Future[None] | None = None
+        self._reading = True
+        self.tenant: Tenant | None = None
         self.closed = self.full = False
         self.silent = 0
-        """Ticks since anything arrived."""
-        self.on_room: Callable[[], None] | None = None
+        """Ticks since the other end last showed life."""
 
     @staticmethod
     def of(request: web.Request) -> "Link":
@@ -63,22 +79,31 @@ class Link(asyncio.Protocol):
         return cast(Link, link)
 
     def write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
+        if not (self.closed or self._transport.is_closing()):
             self._transport.write(data)
 
+    def set_reading(self, reading: bool) -> None:
+        if reading != self._reading and not self._transport.is_closing():
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
     def close(self) -> None:
-        self.closed = True
-        self._transport.close()
+        """End our side, and give the other a moment: closing on unread data would lose our last words."""
+        if not (self.closed or self._transport.is_closing()):
+            self.set_reading(True)
+            (self._transport.write_eof if self._transport.can_write_eof() else self._transport.close)()
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.abort)
+        self._end()
 
     def abort(self) -> None:
-        self.closed = True
         self._transport.abort()
+        self._end()
 
-    async def room(self) -> None:
-        """Wait until the link is not full, or is closed."""
-        if self.full and not self.closed:
-            self._room = asyncio.get_running_loop().create_future()
-            await self._room
+    def _end(self) -> None:
+        self.closed = True
+        tenant, self.tenant = self.tenant, None
+        if tenant:
+            tenant.on_closed()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -87,26 +112,27 @@ class Link(asyncio.Protocol):
             self._links.server.operations.connect(self.address)
         except DiscoveryError as error:
             self.write(http_response(b"503 Service Unavailable", msgspec.json.encode(Problem.of(error))))
-            # Not at once: closing on an unread request would reset the connection, and lose the reason.
-            self.closed = True
-            asyncio.get_running_loop().call_later(0.25, self._transport.abort)
+            self.close()
         else:
             self._links.all.add(self)
             self._transport.set_write_buffer_limits(BUFFER_BYTES)
 
     def data_received(self, data: bytes) -> None:
         self.silent = 0
-        if self.closed:
-            return
-        if self._http is None:
-            if not self.full and (response := self._links.lookups.answer(data)):
-                self._transport.write(response)
-                return
+        if self.tenant:
+            self.tenant.on_data(data)
+        elif self.closed:
+            pass
+        elif self._http:
+            self._http.data_received(data)
+        elif not self.full and (response := self._links.lookups.answer(data)):
+            self._transport.write(response)
+        else:
             self._http = self._links.server.http()
             self._http.connection_made(self._transport)
             if self.full:
                 self._http.pause_writing()
-        self._http.data_received(data)
+            self._http.data_received(data)
 
     def pause_writing(self) -> None:
         self.full = True
@@ -114,23 +140,17 @@ class Link(asyncio.Protocol):
             self._http.pause_writing()
 
     def resume_writing(self) -> None:
-        self.full = False
+        self.full, self.silent = False, 0
         if self._http:
             self._http.resume_writing()
-        self._wake()
-        if self.on_room:
-            self.on_room()
+        if self.tenant:
+            self.tenant.on_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.closed = True
+        self._end()
         if self in self._links.all:
             self._links.all.remove(self)
             self._links.server.operations.disconnect(self.address)
         if self._http:
             self._http.connection_lost(exc)
             self._http = None
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._room and not self._room.done():
-            self._room.set_result(None)

@@ -13,7 +13,7 @@ from discovery.server.events import InstancesChanged, ListingChanged, PolicyChan
 from discovery.server.state import Registry, ServiceKey, json_list
 
 if TYPE_CHECKING:
-    from discovery.server.doors.websocket import Connection
+    from discovery.server.doors.connection import Connection
 
 # After a round of pushes, the next waits about as long as it took, so a burst cannot take the whole core.
 _SECONDS_PER_PUSH = 10e-6
@@ -77,10 +77,12 @@ class Pusher:
 
     def reply(self, connection: "Connection") -> None:
         """Send its replies, behind any push that it is owed: a client reads its own writes."""
-        if self._planned:
-            self._replying[connection] = None
-        else:
+        if not self._planned:
             connection.send_replies()
+            return
+        if not self._replying and not self._resting():
+            self._push()  # the first change of a round leaves at once; replies follow on the next turn
+        self._replying[connection] = None
 
     def _on_instances(self, event: InstancesChanged) -> None:
         if topic := self._topics.get(event.service.key):
@@ -106,23 +108,33 @@ class Pusher:
         self._due[topic] = None
         if not self._planned:
             self._planned = True
-            if (rest := self._rest_until - self._loop.time()) >= 0.001:
-                self._loop.call_later(rest, self._flush)
+            if rest := self._resting():
+                self._loop.call_later(rest, self._finish_round)
             else:
-                self._loop.call_soon(self._flush)
+                self._loop.call_soon(self._finish_round)
 
-    def _flush(self) -> None:
-        due, replying = self._due, self._replying
-        self._due, self._replying, self._planned = {}, {}, False
-        cost = 0.0
+    def _resting(self) -> float:
+        """Seconds until the next round may start; timers cannot measure less than a millisecond."""
+        rest = self._rest_until - self._loop.time()
+        return rest if rest >= 0.001 else 0.0
+
+    def _finish_round(self) -> None:
+        replying, self._replying, self._planned = self._replying, {}, False
+        if self._due:
+            self._push()
+        for connection in replying:
+            connection.send_replies()
+
+    def _push(self) -> None:
+        due, self._due, cost = self._due, {}, 0.0
         for topic in due:
             if topic.changed or topic.policy_changed:
                 cost += self._send(topic, topic.current, full=False)
-            cost += self._send(topic, topic.joining, full=True)
-            topic.current |= topic.joining
-            topic.joining, topic.changed, topic.policy_changed = set(), {}, False
-        for connection in replying:
-            connection.send_replies()
+                topic.changed, topic.policy_changed = {}, False
+            if topic.joining:
+                cost += self._send(topic, topic.joining, full=True)
+                topic.current |= topic.joining
+                topic.joining = set()
         self._rest_until = self._loop.time() + min(cost, _MAX_REST_SECONDS)
 
     def _send(self, topic: Topic, connections: "set[Connection]", *, full: bool) -> float:
