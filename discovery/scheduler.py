@@ -28,7 +28,7 @@ def backoff(failures: int) -> float:
 
 
 def park_if_forked(pid: int) -> None:
-    """Under gevent a thread survives a fork. It must not do its parent's work, and `threading` cannot end it."""
+    """Under gevent a thread survives a fork. It must not do its parent's work, and cannot be ended."""
     if os.getpid() != pid:
         threading.Event().wait()
 

@@ -17,8 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 SET_UP = """
-import discovery as _discovery
-_discovery.Discovery().registry.register(_discovery.Registration(service_id="orders", host="127.0.0.1", port={}))
+import discovery as _sdk
+_sdk.Discovery().registry.register(_sdk.Registration(service_id="orders", host="127.0.0.1", port={}))
 """
 
 

@@ -1,0 +1,5 @@
+from tests.faults.outages import Outages
+
+
+class TestNacos(Outages):
+    scheme = "nacos"

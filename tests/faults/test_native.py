@@ -1,0 +1,5 @@
+from tests.faults.outages import Outages
+
+
+class TestNative(Outages):
+    scheme = "native"

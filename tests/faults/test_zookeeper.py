@@ -1,0 +1,5 @@
+from tests.faults.outages import Outages
+
+
+class TestZookeeper(Outages):
+    scheme = "zookeeper"
