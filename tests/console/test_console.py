@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from discovery import Discovery, Registration
 from discovery.integrations.requests import LoadBalancedSession
-from tests.support import require, wait_until
+from tests.support import free_port, require, wait_until
 from tests.support.etcd import Etcd
 from tests.support.registries import real_registry
 from tests.support.registries.native import Server
@@ -199,6 +199,16 @@ def test_a_large_fleet_is_paged_searched_and_live(visit):
         expect(page.get_by_role("status")).to_have_text("offline")
         server.start()
         expect(page.get_by_role("status")).to_have_text("live")
+
+
+def test_configuration_entries_are_shown(visit):
+    with Server("--nacos-port", port := free_port(also=[1000])) as server:
+        entry = {"dataId": "orders.yaml", "group": "SHOP", "content": "<b>limit</b>: 10"}
+        requests.post(f"http://127.0.0.1:{port}/nacos/v1/cs/configs", data=entry).raise_for_status()
+        page = visit(server)
+        page.get_by_role("link", name="Configuration").click()
+        page.get_by_role("link", name="orders.yaml").click()
+        expect(page.locator("pre")).to_have_text(entry["content"])
 
 
 def test_a_cluster_shows_its_nodes(visit):

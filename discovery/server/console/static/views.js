@@ -56,7 +56,7 @@ function historyTable(items) {
     Time: (each) => time(each.time),
     Who: (each) => [each.who, " ", muted(each.address)],
     Action: (each) => each.action,
-    Service: (each) => each.service ? serviceLink(each.service) : "",
+    Service: (each) => each.service && !each.action.endsWith("-config") ? serviceLink(each.service) : each.service,
     Instance: (each) => each.instance_id,
     Detail: (each) => each.detail,
   });
@@ -145,6 +145,25 @@ export async function graph(params) {
     h("h1", {}, "Who calls whom"),
     edges.length > MOST_EDGES && muted(`The first ${MOST_EDGES} of ${number(edges.length)} links. Search to narrow them.`),
     edges.length ? drawGraph(edges.slice(0, MOST_EDGES)) : empty(wanted ? "Nothing matches." : "No client subscribes to a service."),
+  ];
+}
+
+export async function configuration(params) {
+  const [group, data_id] = [params.get("group"), params.get("data_id")];
+  if (data_id) {
+    const entry = await get(`configs/${encodeURIComponent(group)}/${encodeURIComponent(data_id)}`);
+    return [h("h1", {}, data_id, chip(group)), h("pre", { class: "card", tabindex: 0 }, entry.content)];
+  }
+  return [
+    h("h1", {}, "Configuration"),
+    await paged("configs", params, {}, (items) => table(items, {
+      Entry: ({ group, data_id }) => h("a", { href: `#/configuration?${new URLSearchParams({ group, data_id })}` }, data_id),
+      Group: (each) => each.group,
+      Type: (each) => each.type,
+      Characters: (each) => number(each.size),
+      Listeners: (each) => number(each.listeners),
+      Changed: (each) => time(each.modified),
+    }), "No Nacos client has published an entry."),
   ];
 }
 
