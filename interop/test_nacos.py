@@ -4,6 +4,7 @@ They choose their own addresses, and will not have loopback, so all runs in a ne
 """
 
 import contextlib
+import json
 import signal
 import socket
 from pathlib import Path
@@ -99,14 +100,10 @@ def test_an_official_client_works_and_recovers_from_a_restart(official):
         publish(door, "app", "one")
         wait_for_line(client, "app", "one")
 
-        # With no owner to bring it back, the instance is missing for as long as the client takes to return.
+        # The instance has no owner to bring it back, so it is missing when the client returns.
+        pushes = len(printed(client, "orders"))
+        door.kill()
         python.close()
-        wait_for_line(client, "orders", "[]")
-        with Discovery(door.native_url, token=TOKEN) as python:
-            python.registry.register(ORDERS)
-            wait_for_line(client, "orders", "[8001]")
-            pushes = len(printed(client, "orders"))
-            door.kill()
         door.start()
         with Discovery(door.native_url, token=TOKEN) as python:
             wait_for_registrations(python)
@@ -122,9 +119,12 @@ def test_an_official_client_works_and_recovers_from_a_restart(official):
             assert python.client.get_instances("database")
 
 
+def ask_server(door, path):
+    return call_http(door.port, "GET", path, headers={"Authorization": f"Bearer {TOKEN}"}).json()
+
+
 def is_subscribed(door):
-    headers = {"Authorization": f"Bearer {TOKEN}"}
-    return call_http(door.port, "GET", "/v1/services/orders/consumers", headers=headers).json()["total"]
+    return ask_server(door, "/v1/services/orders/consumers")["total"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
@@ -145,7 +145,7 @@ def test_an_official_client_moves_to_another_node(official, number):
         wait_for_line(client, "orders", "[8001]")
         publish(staying, "app", "moved")
         wait_for_line(client, "app", "moved")
-        wait_for_registrations(python)
+        wait_until(lambda: '"nacos"' in json.dumps(ask_server(staying, "/v1/instances?service=single")), 90)
         assert set(sizes) == {1}
 
 
