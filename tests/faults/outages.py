@@ -48,7 +48,7 @@ def ports(snapshot):
 
 
 class Outages:
-    """Subclass as `Test...` with a `scheme`. The bounds leave room for a busy machine; benchmarks time them."""
+    """Subclass as `Test...` with a `scheme`. The bounds leave room for a busy machine."""
 
     scheme = None
     crash_seconds = 30
