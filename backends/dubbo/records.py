@@ -160,7 +160,7 @@ def to_provider(url: DubboUrl, parameters: dict[str, str]) -> ServiceInstance:
     ours, extras = _TAG in url.parameters, _read_extras(url)
     weight = min(max(number(parameters, "weight", _DEFAULT_WEIGHT), 0), MAX_WEIGHT * _DEFAULT_WEIGHT)
     exact = extras.weight if extras.weight is not None and _dubbo_weight(extras.weight) == weight else None
-    # No override brings back a provider that is not enabled. One that was only drained counts as enabled.
+    # No override brings back a provider that is not enabled. If that is for a drain, its own status stands.
     if not flag(url.parameters, "enabled", True):
         status = extras.status
     elif flag(parameters, "disabled", not flag(parameters, "enabled", True)):

@@ -71,6 +71,15 @@ class ZookeeperBackend(TreeBackend):
         for key in curator.RESERVED_KEYS.intersection(registration.metadata):
             raise ValidationError(f"the metadata key {key!r} is reserved on ZooKeeper")
 
+    def register_all(self, registrations: Iterable[Registration]) -> None:
+        if self.url.username and not self._held:
+            # Whoever makes a protected root protects its drains too, or anyone could make that directory.
+            connection = self._link.open()
+            if connection.call([Exists(self._root, None)], NoAuthError) == [None]:
+                roots = [Node(self._root), Node(self._drains_root)]
+                writing.put(connection, roots, self._acl, containers=False)
+        super().register_all(registrations)
+
     def _nodes(self, registrations: Sequence[Registration], drained: set[Key]) -> list[Node]:
         return [
             Node(

@@ -11,7 +11,7 @@ from kazoo.protocol.serialization import GetACL
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE, READ_ACL_UNSAFE
 
 from discovery.backend import Backend, Cancel, Sink
-from discovery.errors import ConfigurationError
+from discovery.errors import AuthError, ConfigurationError
 from discovery.model import DEFAULT_NAMESPACE, Registration, ServiceInstance
 from discovery.scheduler import Scheduler
 from discovery.settings import Settings
@@ -148,6 +148,9 @@ class TreeBackend(Backend):
     def _put_drain(self, connection: Connection, drain: Node, like: str) -> None:
         """It takes the ACL of the directory `like`: whoever may read a service must see its drains."""
         ((acl, _),) = connection.call([GetACL(like)])
+        if any(each.id.scheme == "digest" and each.id.id.endswith(":x") for each in acl):
+            # The server masks passwords from all but an admin, and a copy would let nobody in.
+            raise AuthError(f"{self.url}: a drain needs the ADMIN permission on {like}")
         writing.put(connection, [drain], acl, containers=self.containers)
 
     def close(self) -> None:

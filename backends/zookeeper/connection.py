@@ -178,7 +178,7 @@ class Connection:
         self.transport.join(_GOODBYE_SECONDS)
 
     def abandon(self) -> None:
-        self.error = ClosedError(f"the link to {self._url} belongs to the parent process")
+        self.error = ClosedError(f"the link to {self._url} is closed")
         self.transport.release()
 
     def end(self, error: DiscoveryError) -> None:
@@ -245,9 +245,11 @@ class Link:
             if not connection or connection.error:
                 try:
                     connection = self._current = self._connect(connection.session if connection else None)
-                except OSError as error:  # out of descriptors
+                    connection.start()
+                except (OSError, RuntimeError) as error:  # no descriptor or thread is to be had
+                    if self._current:
+                        self._current.abandon()
                     raise RegistryUnavailableError(f"cannot connect to {self._url}: {error}") from None
-                connection.start()
         connection.wait_until_open()
         return connection
 

@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from discovery.scheduler import park_if_forked
+
 _BUFFER_BYTES = 128 * 1024
 
 
@@ -156,9 +158,7 @@ class Transport:
             finally:
                 self._on_exit()
                 self.release()
-            if os.getpid() != pid:
-                # Under gevent a thread lives on in a forked child, where `threading` fails if it ends.
-                threading.Event().wait()
+            park_if_forked(pid)
 
         self._thread = threading.Thread(target=run, name="discovery-zookeeper", daemon=True)
         self._thread.start()

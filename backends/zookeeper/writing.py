@@ -119,7 +119,7 @@ def _grouped(nodes: Iterable[Node]) -> Iterator[list[Node]]:
 def _make_parents(connection: Connection, paths: Iterable[str], acl: list[Any], containers: bool) -> None:
     parents = {path.rpartition("/")[0] for path in paths}
     ancestors = {path[:end] for path in parents for end in range(1, len(path)) if path[end] == "/"}
-    wanted = sorted(parents | ancestors)
+    wanted = sorted((parents | ancestors) - {""})
     stats = connection.call([Exists(path, None) for path in wanted], exceptions.NoAuthError)
     requests = [
         _CreateContainer(path, b"", acl, _CONTAINER)

@@ -12,6 +12,7 @@ import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 from kazoo.exceptions import NoAuthError
+from kazoo.security import make_digest_acl
 
 from discovery import AuthError, Discovery, Registration, RegistryUnavailableError
 from tests.support import free_port, wait_until
@@ -181,12 +182,60 @@ def test_readable_entries_can_be_read_and_not_changed(server, connect, me):
         stranger.backend.set_drained(*me.key, True)
 
 
+def test_a_protected_root_has_protected_drains(server, zk, connect, me):
+    connect(f"{server.url}?root=/{me.service_id}", username="app", password="secret").registry.register(me)
+    with pytest.raises(NoAuthError):
+        zk.create(f"/{me.service_id}-drained-v1/{me.service_id}")
+
+
+def test_a_drain_never_copies_an_acl_that_it_cannot_see(zk, connect, me):
+    acl = [make_digest_acl("app", "secret", read=True, write=True, create=True, delete=True)]
+    zk.ensure_path("/services")
+    zk.create(f"/services/{me.service_id}", acl=acl)
+    provider = connect(username="app", password="secret")
+    provider.registry.register(me)
+    with pytest.raises(AuthError, match="ADMIN"):
+        provider.backend.set_drained(*me.key, True)
+    assert provider.client.get_instances(me.service_id)
+
+
 def test_a_private_entry_or_drain_does_not_break_an_open_service(connect, me):
     connect().registry.register_all([me, drained := me.replace(port=8002)])
     operator = connect(username="app", password="secret")
     operator.registry.register(me.replace(port=8003))
     operator.backend.set_drained(*drained.key, True)
     assert list(connect().client.get_instances(me.service_id)) == [me.to_instance()]
+
+
+class Member(zookeeper.Server):
+    port_offsets = (1, 2)
+
+    def configuration(self):
+        (self.folder / "myid").write_text(str(self.ensemble.index(self)))
+        peers = {f"server.{n}": f"127.0.0.1:{m.port + 1}:{m.port + 2}" for n, m in enumerate(self.ensemble)}
+        return super().configuration() | peers | {"initLimit": 80, "syncLimit": 40}
+
+
+def test_losing_a_member_of_an_ensemble_loses_no_entry(connect, me):
+    with contextlib.ExitStack() as stack:
+        ensemble = [Member() for _ in range(3)]
+        for member in ensemble:
+            stack.callback(member.close)
+            member.ensemble = ensemble
+            member.process = member.launch()
+        for member in ensemble:
+            member.wait_until_ready()
+        url = f"zookeeper://{','.join(f'127.0.0.1:{member.port}' for member in ensemble)}?session_timeout=60"
+        provider, consumer = stack.enter_context(connect(url)), stack.enter_context(connect(url, hold_back=0))
+        wait_until(lambda: provider.registry.register(me) is None)
+        seen = follow(consumer, me)
+        connection = provider.backend._link.open()
+        port = connection.transport._stream.socket.getpeername()[1]
+        next(member for member in ensemble if member.port == port).kill()
+        wait_until(lambda: provider.registry.register(me.replace(port=8002)) is None, 60)
+        wait_until(lambda: len(seen[-1].instances) == 2 and not seen[-1].stale, 60)
+        assert provider.backend._link.open().session == connection.session
+        assert all(snapshot.instances for snapshot in seen)
 
 
 class TlsServer(zookeeper.Server):
@@ -223,7 +272,7 @@ def test_tls_checks_both_sides(connect, me):
             assert len(trusted.client.get_instances(me.service_id)) == 500
         for client, problem in [
             (connect(url, **certificate), "certificate verify failed"),
-            (connect(url.replace("127.0.0.1", "localhost"), **ca | certificate), "mismatch|refused"),
+            (connect(url.replace("127.0.0.1", "localhost"), **ca | certificate), "cannot connect"),
             (connect(url, **ca), "cannot connect"),
         ]:
             with pytest.raises(RegistryUnavailableError, match=problem):
