@@ -177,7 +177,8 @@ class EurekaBackend(Backend):
         return reply if reply.status == 200 else None
 
     def _renewed(self, registration: Registration, stamp: int) -> None:
-        self._leases[registration.key] = _Lease(stamp, time.monotonic() + self._options.lease // 3)
+        # A second early, since `renew` comes by only every two.
+        self._leases[registration.key] = _Lease(stamp, time.monotonic() + self._options.lease // 3 - 1)
 
     def _deadline(self) -> float:
         return time.monotonic() + self.settings.timeout
