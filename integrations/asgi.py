@@ -1,6 +1,6 @@
 """The hook for any ASGI app: `app = DiscoveryMiddleware(app, name="orders")`."""
 
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from discovery.errors import DiscoveryError
@@ -10,7 +10,7 @@ from discovery.lifecycle.servers.base import running_loop
 
 __all__ = ["DiscoveryMiddleware"]
 
-Message = MutableMapping[str, Any]
+Message = Any  # each framework has a type of its own for these dictionaries
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
@@ -82,7 +82,7 @@ class DiscoveryMiddleware:
         if missing:
             if not self.hook.running:
                 self.hook.loop = running_loop()
-            status, body = await _aside(self.hook.report)
+            status, body = await _aside(self.hook.report) if self.hook.health else self.hook.report()
             headers = [
                 (b"content-type", b"application/json"),
                 (b"content-length", b"%d" % len(body)),

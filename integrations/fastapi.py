@@ -1,7 +1,7 @@
 """The hook for FastAPI, and for Starlette."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, overload
+from typing import Annotated, Any, cast, overload
 
 from fastapi import Depends
 from starlette.applications import Starlette
@@ -44,6 +44,6 @@ def _enable(app: Starlette, **arguments: Any) -> Discovery:
     hook = Hook(asgi=True, **arguments)
     app.state.discovery = hook.discovery
     if hook.settings.enabled:
-        app.add_middleware(DiscoveryMiddleware, hook=hook)
+        app.add_middleware(cast(Any, DiscoveryMiddleware), hook=hook)
         hook.install()
     return hook.discovery

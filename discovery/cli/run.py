@@ -49,8 +49,7 @@ def run(
     if not (settings.enabled and settings.auto_register):
         with _starting(command[0]):
             os.execvpe(command[0], command, os.environ | environment)
-    if name:
-        environment[RUN_NAME] = name
+    environment[RUN_NAME] = name or ""
 
     logger = logging.getLogger("discovery")
     logger.addHandler(handler := logging.StreamHandler())

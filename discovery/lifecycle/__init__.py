@@ -1,6 +1,6 @@
 """Lists an app while it can serve, and takes it out before it stops."""
 
-from discovery.lifecycle.auto import AbstractAutoServiceRegistration, AutoServiceRegistration, State
+from discovery.lifecycle.auto import AbstractAutoServiceRegistration, AutoServiceRegistration
 from discovery.lifecycle.events import (
     InstanceDeregisteredEvent,
     InstancePreDeregisteredEvent,
@@ -8,6 +8,7 @@ from discovery.lifecycle.events import (
     InstanceRegisteredEvent,
     LifecycleEvent,
 )
+from discovery.lifecycle.run import State
 
 __all__ = [
     "AbstractAutoServiceRegistration",

@@ -68,7 +68,7 @@ def _not_a_wildcard(host: str) -> str:
     return host
 
 
-def _as_asked(settings: Settings, bound: list[Address], versions: list[int]) -> Choice:
+def _as_asked(settings: Settings, bound: list[Address], versions: Sequence[int]) -> Choice:
     interface, network = settings.advertise_interface, None
     asked = " and ".join(
         f"{name} {value!r}"

@@ -1,11 +1,7 @@
-"""The lifecycle, written once: wait for the port, register, follow the health check, deregister, drain."""
+"""Auto-registration, as users and hooks see it."""
 
 import atexit
-import enum
-import logging
 import os
-import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
@@ -13,32 +9,19 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from discovery import config
-from discovery.errors import ConfigurationError, DiscoveryError, ValidationError
+from discovery.errors import ConfigurationError, DiscoveryError
 from discovery.facade import Discovery
 from discovery.interfaces import off_loop
 from discovery.lifecycle import events
-from discovery.lifecycle.entry import Entry, Holder, Records, drain_seconds
+from discovery.lifecycle.entry import Entry, Holder, drain_seconds
+from discovery.lifecycle.health import HealthCheck
+from discovery.lifecycle.run import Run, State
 from discovery.model import Registration
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from discovery.lifecycle.health import HealthCheck
     from discovery.lifecycle.signals import SignalChain
-
-logger = logging.getLogger("discovery")
-
-NO_PORT_SECONDS = 10.0
-"""After this long without a port, say so."""
-LISTENER_SECONDS = 10.0
-
-
-class State(enum.StrEnum):
-    STOPPED = "STOPPED"
-    STARTING = "STARTING"
-    """Waiting for the port, the health check or the registry."""
-    RUNNING = "RUNNING"
-    DRAINING = "DRAINING"
 
 
 class AbstractAutoServiceRegistration(ABC):
@@ -53,7 +36,7 @@ class AbstractAutoServiceRegistration(ABC):
         discovery: Discovery | None = None,
         *,
         listeners: Iterable[events.EventListener] = (),
-        health: "HealthCheck | None" = None,
+        health: HealthCheck | None = None,
         **settings: Any,
     ) -> None:
         self._owns_discovery = discovery is None
@@ -67,7 +50,7 @@ class AbstractAutoServiceRegistration(ABC):
         self.health = health
         self.loop: AbstractEventLoop | None = None
         """Where a health check or a listener that is a coroutine function runs."""
-        self._run: _Run | None = None
+        self._run: Run | None = None
 
     @abstractmethod
     def get_registration(self) -> Registration | None:
@@ -101,19 +84,11 @@ class AbstractAutoServiceRegistration(ABC):
         if self.discovery.closed:
             self.discovery = Discovery(self.discovery.backend.forked())
             self._owns_discovery = True
-        self._run = run = _Run(self)
+        self._run = run = Run(self)
         atexit.register(self._at_exit)
         run.begin()
         if wait:
-            run.attempted.wait(self.settings.health_timeout + self.settings.timeout + 1)
-            try:
-                if self.settings.fail_fast and run.error:
-                    raise run.error
-                if not run.announced:
-                    self.check_registry()
-            except DiscoveryError:
-                self.stop(drain=False)
-                raise
+            self._await_first_attempt()
 
     def stop(self, *, drain: bool = True) -> None:
         """Deregister, wait until callers have heard of it, and close the registry."""
@@ -135,7 +110,8 @@ class AbstractAutoServiceRegistration(ABC):
         import asyncio
 
         self.loop = asyncio.get_running_loop()
-        await off_loop(self.start)
+        self.start(wait=False)  # here, since only the main thread can install signal handlers
+        await off_loop(self._await_first_attempt)
 
     async def astop(self, *, drain: bool = True) -> None:
         await off_loop(self.stop, drain=drain)
@@ -154,10 +130,23 @@ class AbstractAutoServiceRegistration(ABC):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.astop()
 
-    def _current(self) -> "_Run | None":
+    def _current(self) -> Run | None:
         """A forked child has no part in its parent's run."""
         run = self._run
         return run if run and run.pid == os.getpid() else None
+
+    def _await_first_attempt(self) -> None:
+        if not (run := self._current()):
+            return
+        run.attempted.wait(self.settings.health_timeout + self.settings.timeout + 1)
+        try:
+            if self.settings.fail_fast and run.refusal:
+                raise run.refusal
+            if not run.announced:
+                self.check_registry()
+        except DiscoveryError:
+            self.stop(drain=False)
+            raise
 
     def _at_exit(self) -> None:
         self.stop(drain=False)
@@ -189,12 +178,12 @@ class AbstractAutoServiceRegistration(ABC):
 
         return SignalChain(STOP_SIGNALS, drain, loop=self.loop)
 
-    def _on_signal(self, run: "_Run", fatal: bool) -> None:
+    def _on_signal(self, run: Run, fatal: bool) -> None:
         run.leave(drain=True)
         if run.signals.kills:
             self.discovery.close()
 
-    def _on_tick(self, run: "_Run") -> None:  # noqa: B027
+    def _on_tick(self, run: Run) -> None:  # noqa: B027
         pass
 
     def _unlisted_drain(self) -> float:
@@ -214,136 +203,6 @@ def management_record(registration: Registration, port: int | None) -> Registrat
         secure=registration.secure,
         metadata=registration.metadata,
     )
-
-
-class _Run:
-    """One stretch from start to stop. It is made late, after any fork and any patching by gevent."""
-
-    def __init__(self, owner: AbstractAutoServiceRegistration) -> None:
-        from discovery.lifecycle.health import Health
-
-        self._owner = owner
-        self.pid = os.getpid()
-        self.state = State.STARTING
-        self.health = Health(owner.health, owner.settings.health_timeout)
-        self.announced: Registration | None = None
-        self.attempted = threading.Event()
-        self._located = threading.Event()
-        self._changed = threading.Event()
-        self._lock = threading.RLock()
-        self._records: Records = ()
-        self._problem: DiscoveryError | None = None
-        self._quiet_at: float | None = None
-        self._holder = owner._holder(self._changed.set) if owner.discovery.backend.writable else None
-        self._thread = threading.Thread(target=self._work, name="discovery-lifecycle", daemon=True)
-
-    @property
-    def error(self) -> DiscoveryError | None:
-        return self._problem or (self._holder.error if self._holder else None)
-
-    def begin(self) -> None:
-        self.signals = self._owner._chain(lambda fatal: self._owner._on_signal(self, fatal))
-        self._thread.start()
-
-    def leave(self, *, drain: bool) -> None:
-        if drain and threading.current_thread() is not self._thread:
-            self._located.wait(2)  # the worker before this one may have left an entry to remove
-        with self._lock:
-            if self._quiet_at is None:
-                self.state, self._quiet_at = State.DRAINING, 0.0
-                self._changed.set()
-                if self.announced:
-                    self._publish(events.InstancePreDeregisteredEvent(self.announced))
-                seconds = self._holder.release() if self._holder else self._owner._unlisted_drain()
-                self._quiet_at = time.monotonic() + seconds
-                if record := self.announced:
-                    self.announced = None
-                    self._publish(events.InstanceDeregisteredEvent(record))
-        if drain and (seconds := self._quiet_at - time.monotonic()) > 0:
-            logger.info("draining for %.1f s", seconds)
-            self.signals.hurry.wait(seconds)
-
-    def close(self) -> None:
-        self.signals.remove()
-        if self._records:
-            self._owner.discovery.registration = None
-        if self._holder:
-            self._holder.close()
-        self.health.close()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(0.2)
-
-    def _work(self) -> None:
-        started = check_at = time.monotonic()
-        healthy = False
-        while self.state is not State.DRAINING:
-            self._changed.clear()
-            waited = time.monotonic() - started
-            if self._holder and not self._records:
-                self._locate(waited)
-            waiting = self._holder is not None and not self._records
-            if not waiting and time.monotonic() >= check_at:
-                healthy = self.signals.received is None and self.health.probe(self._owner.loop)
-                check_at = time.monotonic() + self._owner.settings.health_interval
-            with self._lock:
-                if self._quiet_at is not None:
-                    break
-                self._advance(healthy)
-            self._located.set()
-            if waiting or not healthy or self.state is State.RUNNING or self.error:
-                self.attempted.set()
-            self._owner._on_tick(self)
-            pause = min(1.0, 0.02 + waited / 10) if waiting else check_at - time.monotonic()
-            if self._quiet_at is None:
-                self._changed.wait(max(0.0, pause))
-        self.attempted.set()
-
-    def _locate(self, waited: float) -> None:
-        try:
-            if not (registration := self._owner.get_registration()):
-                if waited > NO_PORT_SECONDS:
-                    raise ConfigurationError(
-                        "no listening port has been found yet; if the app is reached through another, "
-                        "set advertise_port (DISCOVERY_ADVERTISE_PORT)"
-                    )
-                return
-        except DiscoveryError as error:
-            if str(error) != str(self._problem):
-                logger.error("%r is not registered: %s", self._owner.settings.name or "the app", error)
-            self._problem = error
-            return
-        self._problem = None
-        self._publish(event := events.InstancePreRegisteredEvent(registration))
-        if isinstance(event.registration, Registration):
-            registration = event.registration
-        else:
-            logger.error("a listener set the registration to %.80r, which is ignored", event.registration)
-        try:
-            management = self._owner.get_management_registration(registration)
-        except ValidationError as error:
-            logger.error("the management port is not registered: %s", error)
-            management = None
-        self._records = (registration, management) if management else (registration,)
-        self._owner.discovery.registration = registration
-
-    def _advance(self, healthy: bool) -> None:
-        if not self._holder:
-            self.state = State.RUNNING
-        elif self._records:
-            self._holder.hold(self._records, healthy)
-            if healthy and not self.announced and (record := self._holder.registration):
-                self.state, self.announced = State.RUNNING, record
-                self._owner.discovery.registration = record
-                self._publish(events.InstanceRegisteredEvent(record))
-
-    def _publish(self, event: events.LifecycleEvent) -> None:
-        from discovery.lifecycle.health import settle
-
-        for listener in self._owner.listeners:
-            try:
-                settle(listener(event), self._owner.loop, LISTENER_SECONDS)
-            except Exception:
-                logger.exception("a listener failed on %s", type(event).__name__)
 
 
 class AutoServiceRegistration(AbstractAutoServiceRegistration):

@@ -14,12 +14,13 @@ from discovery import config
 from discovery.backend import Backend
 from discovery.facade import Discovery
 from discovery.lifecycle import defaults, ports, servers
-from discovery.lifecycle.auto import AbstractAutoServiceRegistration, State, _Run
+from discovery.lifecycle.auto import AbstractAutoServiceRegistration
 from discovery.lifecycle.entry import Holder
 from discovery.lifecycle.events import EventListener
 from discovery.lifecycle.health import Health, HealthCheck
 from discovery.lifecycle.keeper import wire
 from discovery.lifecycle.reach import reaches
+from discovery.lifecycle.run import Run, State
 from discovery.lifecycle.signals import SignalChain
 from discovery.model import Registration
 
@@ -87,8 +88,8 @@ class Hook(AbstractAutoServiceRegistration):
     def on_lifespan(self) -> None:
         self.starting = True
         if self.active:
-            self._has_lifespan = True
-            if servers.look(_on_server):
+            self._has_lifespan = servers.look(_on_server)
+            if self._has_lifespan:
                 self._check_once()
 
     def leave(self) -> None:
@@ -100,7 +101,7 @@ class Hook(AbstractAutoServiceRegistration):
         """The server has stopped serving."""
         run = self._current()
         self.stop(drain=False)
-        self._taken_in = None
+        self._taken_in, self._has_lifespan = None, False
         if run and run.signals.received is not None:
             self.discovery.close()  # the signal will end the process, with no exit handlers
 
@@ -143,9 +144,10 @@ class Hook(AbstractAutoServiceRegistration):
         return ports.describe(self.settings, listeners, tls=self._server.tls, factory=self._factory)
 
     def _check_once(self) -> None:
-        if not self._checked:
+        # A worker that replaces another during an outage must not bring a running server down.
+        if self.settings.fail_fast and not self._checked and not wire.is_kept(os.getppid()):
             self.check_registry()
-            self._checked = True
+        self._checked = True
 
     def _take(self, server: servers.Server) -> None:
         current = self._server
@@ -157,7 +159,7 @@ class Hook(AbstractAutoServiceRegistration):
                 return
             self._check_once()
         if self._taken_in == os.getpid():
-            if not current.closed:
+            if not current.closed or self.state is State.DRAINING:
                 return
             self.finish()
         self._server, self._taken_in, self.loop = server, os.getpid(), server.loop
@@ -200,7 +202,7 @@ class Hook(AbstractAutoServiceRegistration):
         server = self._server
         return SignalChain(server.signals, drain, loop=server.loop, echoes=server.master is not None)
 
-    def _on_signal(self, run: _Run, fatal: bool) -> None:
+    def _on_signal(self, run: Run, fatal: bool) -> None:
         self._server.on_drain()
         run.leave(drain=True)
         if fatal:
@@ -211,12 +213,12 @@ class Hook(AbstractAutoServiceRegistration):
             if run.signals.kills:
                 self.finish()
 
-    def _on_tick(self, run: _Run) -> None:
+    def _on_tick(self, run: Run) -> None:
         server = self._server
         if isinstance(server, servers.Embedded) and server.closed and run.signals.received is None:
             self.finish()
-        elif self.settings.fail_fast and run.state is State.STARTING and run.error:
-            logger.error("stopping, since fail_fast is set: %s", run.error)
+        elif self.settings.fail_fast and run.refusal:
+            logger.error("stopping, since fail_fast is set: %s", run.refusal)
             run.leave(drain=False)
             os.kill(server.master.pid if server.master else os.getpid(), signal.SIGTERM)
 

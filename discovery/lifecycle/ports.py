@@ -43,6 +43,13 @@ def listening(pid: int | None = None, *, descendants: bool = False) -> list[Boun
     return sorted(found)
 
 
+def once_listening(bound: Sequence[Bound]) -> list[Bound] | None:
+    """This process's listeners on those ports, or None until it has one on each."""
+    ports = {each.port for each in bound}
+    found = [each for each in listening() if each.port in ports]
+    return found if ports == {each.port for each in found} else None
+
+
 def bound_to(sockets: Iterable[socket.socket]) -> list[Bound]:
     """The addresses of those sockets that are open and not Unix ones."""
     found = []

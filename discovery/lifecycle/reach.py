@@ -11,11 +11,14 @@ _MAX_DEPTH = 60
 
 def reaches(roots: Iterable[object], target: object) -> bool:
     pending = deque((root, 0) for root in roots)
-    seen = set()
+    seen: set[int] = set()
     while pending and len(seen) < _MAX_OBJECTS:
         each, depth = pending.popleft()
         if each is target:
             return True
+        # Another app's hook, or an event loop, would lead to whatever else the process runs.
+        if type(each) is type(target) or hasattr(type(each), "run_forever"):
+            continue
         if id(each) not in seen and depth < _MAX_DEPTH and gc.is_tracked(each):
             seen.add(id(each))
             pending.extend((other, depth + 1) for other in _leads_to(each))

@@ -17,11 +17,13 @@ import psutil
 from discovery.errors import ConfigurationError, DiscoveryError
 from discovery.facade import Discovery
 from discovery.lifecycle import ports
-from discovery.lifecycle.auto import NO_PORT_SECONDS, management_record
+from discovery.lifecycle.auto import management_record
 from discovery.lifecycle.entry import Records, drain_seconds
 from discovery.lifecycle.keeper import wire
 from discovery.lifecycle.keeper.core import Keeper
+from discovery.lifecycle.keeper.masters import Watched
 from discovery.lifecycle.probe import Probe
+from discovery.lifecycle.run import NO_PORT_SECONDS
 from discovery.lifecycle.signals import STOP_SIGNALS
 
 logger = logging.getLogger("discovery")
@@ -33,10 +35,11 @@ DOUBT_SECONDS = 60.0
 HOOK_SECONDS = 5.0
 STRAGGLER_SECONDS = 5.0
 
-_FORWARDED = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
-_FORWARDED_FOR_WORKERS = (signal.SIGTTIN, signal.SIGTTOU)
+_FORWARDED = [
+    signal.Signals[f"SIG{name}"] for name in ("HUP", "QUIT", "USR1", "USR2", "WINCH", "TTIN", "TTOU")
+]
 # It reads the command's group from a pipe, and kills that if the pipe closes with nothing more said.
-_GUARD = 'read group && { read done || kill -s KILL -- "-$group"; } 2>/dev/null'
+_GUARD = 'read group && { read done || kill -s KILL -- "-$group"; } 2>/dev/null; rm -f "$0"'
 
 
 class Supervisor:
@@ -62,12 +65,16 @@ class Supervisor:
             self._keeper.close()
 
     def _supervise(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
-        for number in (*STOP_SIGNALS, *_FORWARDED, *_FORWARDED_FOR_WORKERS):
-            signal.signal(number, self._on_signal)
+        for each in (*STOP_SIGNALS, *_FORWARDED):
+            if each in STOP_SIGNALS or signal.getsignal(each) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(each, self._on_signal)
         # The command has a session of its own, so that Ctrl-C or a signal to the group waits for the drain.
         # The guard gives back what that takes away: `kill -9` of this process ends the command too.
         with subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+            ["/bin/sh", "-c", _GUARD, environment[wire.RUN_SOCKET]],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
         ) as guard:
             assert guard.stdin
             child = subprocess.Popen(command, env=environment, start_new_session=True, close_fds=False)
@@ -94,14 +101,18 @@ class Supervisor:
     def _end_stragglers(self) -> None:
         """Workers can outlive their master, and a server the shell that started it."""
         stragglers = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(OSError, psutil.Error):
-                if os.getpgid(process.pid) == self._pid and process.status() != psutil.STATUS_ZOMBIE:
-                    process.terminate()
-                    stragglers.append(process)
-        for process in psutil.wait_procs(stragglers, STRAGGLER_SECONDS)[1]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError):
+                if os.getpgid(pid) == self._pid:
+                    stragglers.append(Watched(pid))
+        with contextlib.suppress(OSError):
+            os.killpg(self._pid, signal.SIGTERM)
+            deadline = time.monotonic() + STRAGGLER_SECONDS
+            while any(each.alive for each in stragglers):
+                if time.monotonic() > deadline:
+                    os.killpg(self._pid, signal.SIGKILL)
+                    break
+                time.sleep(0.02)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._pid:

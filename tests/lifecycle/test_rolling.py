@@ -1,10 +1,11 @@
 """The table in docs/deploying.md: a rolling restart loses no POST, with the caller's retries off."""
 
 import signal
+import time
 
 import pytest
 
-from tests.support.rolling import FASTAPI, FLASK, GUNICORN, UVICORN, rolling_restart
+from tests.support.rolling import FASTAPI, FLASK, GUNICORN, UVICORN, rolling_restart, terminate
 
 RUN = "discovery run --"
 TERMINATED = -signal.SIGTERM
@@ -34,12 +35,22 @@ SERVERS = {
 }
 
 
+def stop_and_see_it_drain(watcher, send):
+    def stop(app):
+        send(app)
+        watcher.wait_until_gone(app)
+        # So quick a caller as this one would lose little even to a server that closed at once.
+        time.sleep(0.2)
+        assert app.call().ok
+
+    return stop
+
+
 @pytest.mark.parametrize("server", SERVERS)
-def test_a_rolling_restart_loses_nothing(registry, name, server):
+def test_a_rolling_restart_loses_nothing(registry, watcher, name, server):
     command, status = SERVERS[server]
-    # The default drain for the two usual servers; a shorter one keeps the rest quick.
-    env = {} if command in (FLASK, FASTAPI) else {"DISCOVERY_DRAIN": 1}
-    outcome = rolling_restart(registry.url, command, name=name, replicas=1, env=env)
+    stop = stop_and_see_it_drain(watcher, terminate)
+    outcome = rolling_restart(registry.url, command, name=name, replicas=1, stop=stop)
     assert (outcome.failures, outcome.flaps, outcome.exit_statuses) == ([], 0, [status])
 
 
@@ -53,14 +64,13 @@ def test_a_rolling_restart_loses_nothing(registry, name, server):
         ("hypercorn", signal.SIGTERM),
     ],
 )
-def test_a_signal_to_the_whole_group_drains_too(registry, name, server, number):
+def test_a_signal_to_the_whole_group_drains_too(registry, watcher, name, server, number):
     outcome = rolling_restart(
         registry.url,
         SERVERS[server][0],
         name=name,
         replicas=1,
-        env={"DISCOVERY_DRAIN": 1},
-        stop=lambda app: app.signal_group(number),
+        stop=stop_and_see_it_drain(watcher, lambda app: app.signal_group(number)),
     )
     assert (outcome.failures, outcome.flaps, outcome.exit_statuses) == ([], 0, [0])
 

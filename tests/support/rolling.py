@@ -9,6 +9,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+import requests
+
 from discovery import Discovery
 from discovery.integrations.requests import LoadBalancedSession
 from tests.support import BIN, Process, free_port, wait_until
@@ -28,6 +31,20 @@ class App(Process):
         words = [word.replace("{port}", str(self.port)) for word in shlex.split(command)]
         settings = {"DISCOVERY_URL": url, "DISCOVERY_NAME": name, "PATH": f"{BIN}:/usr/bin:/bin"}
         super().__init__(*words, env=settings | (env or {}), cwd=cwd)
+
+    def call(self, path="/", method="GET"):
+        """Directly, on a new connection."""
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(method, f"http://127.0.0.1:{self.port}{path}", timeout=30)
+
+    def keepers(self):
+        found = []
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or []
+            if "discovery.lifecycle.keeper" in words and words[-1].endswith(f":{self.port}"):
+                found.append(process)
+        return found
 
 
 class Watcher:

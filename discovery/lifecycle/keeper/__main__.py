@@ -17,6 +17,8 @@ def main() -> None:
         os._exit(0)  # the worker is left with no child to wait for
     logging.basicConfig(format="%(asctime)s discovery keeper: %(message)s")
     keeper = Keeper(socket.socket(fileno=int(sys.argv[1])))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(keeper, "group_signalled", True))
     keeper.wait_for_the_end()
     keeper.close()
 

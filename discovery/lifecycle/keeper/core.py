@@ -52,6 +52,7 @@ class Keeper:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._path = listener.getsockname()
+        self._aliases: set[str] = set()
         self._changed = threading.Condition()
         self._servers: dict[int, _Server] = {}
         self._discovery: Discovery | None = None
@@ -61,11 +62,12 @@ class Keeper:
         self._healthy = False
         self._holding = False
         self._status = Status.UP
-        self._restore_status = False
         self._quiet_at = 0.0
         self._closing = False
         self._closed = False
         self._unhooked = False
+        self.group_signalled = False
+        """The master has had a stop signal too, however long a busy machine makes it take to act."""
         self.expects_hook = False
         self.hooked = False
         """A worker has joined, and speaks for the server from then on."""
@@ -107,8 +109,9 @@ class Keeper:
             self._changed.notify_all()
         self._disconnect()
         # Last, so that no successor registers while this one is still deregistering.
-        with contextlib.suppress(OSError):
-            os.unlink(self._path)
+        for path in (*self._aliases, self._path):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         self._listener.close()
 
     def _workers(self) -> list[_Worker]:
@@ -126,7 +129,6 @@ class Keeper:
         self._disconnect()
         self._discovery = Discovery(backend)
         self._entry = Entry(self._discovery, lambda: _in_background(self._on_written))
-        self._restore_status = self._status is not Status.UP
 
     def _disconnect(self) -> None:
         if self._discovery and self._entry:
@@ -159,11 +161,7 @@ class Keeper:
 
     def _on_written(self) -> None:
         with self._changed:
-            restore = self._restore_status and self._entry and self._entry.registration
-            self._restore_status &= not restore
             self._update()
-        if restore:
-            self._write("set_status", (restore, self._status))
 
     def _tick(self) -> None:
         while not self._closing:
@@ -213,8 +211,8 @@ class Keeper:
             if self._servers and not same_place:
                 channel.send(wire.Refuse())
                 return None
-            if not self.hooked and join.status is not Status.UP:
-                self._status, self._restore_status = join.status, True
+            if not self.hooked:
+                self._status = join.status
             self._use(join.backend(join.url, join.settings))
             # A recycled worker must not undo what the app has registered since, nor bring a second id.
             if join.records != self._offered:
@@ -225,14 +223,24 @@ class Keeper:
                     record.replace(instance_id=kept.get(record.service_id, record.instance_id))
                     for record in join.records
                 )
+                if self._status is not Status.UP:
+                    self._records = (self._records[0].replace(status=self._status), *self._records[1:])
             self.hooked, self._unhooked = True, False
             if not (server := self._servers.get(join.master.pid)):
                 server = self._servers[join.master.pid] = _Server(join.master, Watched(join.master.pid))
                 _in_background(self._outlive, server)
+                if join.settings.fail_fast:
+                    self._add_alias(wire.alias_for(join.master.pid))
             worker = _Worker(join.pid, channel, join.healthy, join.healthy)
             server.workers.append(worker)
             self._update()
             return server, worker
+
+    def _add_alias(self, path: str) -> None:
+        self._aliases.add(path)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        os.symlink(self._path, path)
 
     def _outlive(self, server: _Server) -> None:
         server.process.wait()
@@ -259,7 +267,8 @@ class Keeper:
                     if worker.pid == server.master.pid or (signalled and self._is_the_end(server)):
                         server.stopping = True
                     self._update()
-                    worker.channel.send(wire.Left(self._drain()))
+                    # `discovery run` does its own waiting, before it passes the signal on.
+                    worker.channel.send(wire.Left(self._drain() if signalled and not self._closing else 0.0))
 
     def _is_the_end(self, server: _Server) -> bool:
         """Whether a worker's stop signal is the end of its server, and not a reload or a recycling.
@@ -279,7 +288,7 @@ class Keeper:
                 pids = [worker.pid for worker in server.workers]
                 if waited > NEWCOMER_SECONDS or not server.process.has_newcomer(pids):
                     break
-            elif waited > VERDICT_SECONDS:
+            elif waited > (NEWCOMER_SECONDS if self.group_signalled else VERDICT_SECONDS):
                 return False
             self._changed.wait(0.05)
         return True

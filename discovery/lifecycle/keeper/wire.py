@@ -151,6 +151,21 @@ def listen(path: str) -> socket.socket:
     return listener
 
 
+def alias_for(master: int) -> str:
+    """Another name for the socket of that master's keeper, for a worker that does not know its port yet."""
+    return f"{private_folder()}/v{VERSION}-master-{master}"
+
+
+def is_kept(master: int) -> bool:
+    if os.name != "posix":
+        return False
+    try:
+        connect(alias_for(master)).close()
+    except (OSError, ConfigurationError):
+        return False
+    return True
+
+
 def private_folder() -> str:
     """The same for every worker. A container with a read-only root still has /dev/shm."""
     bases = ["/tmp", "/dev/shm"]

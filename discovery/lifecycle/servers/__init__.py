@@ -28,9 +28,9 @@ def look(found: Found, *, for_lifespan: bool = False) -> bool:
         follow_uwsgi(uwsgi, found)
     elif server := find_uvicorn(stack) or find_granian(stack):
         found(server)
-    elif server := find_hypercorn(stack):
+    elif hypercorn := find_hypercorn(stack):
         if not for_lifespan:
-            found(server)
+            found(hypercorn)
     else:
         return False
     return True

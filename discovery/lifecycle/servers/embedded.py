@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 
 from discovery.lifecycle.keeper.wire import Master
-from discovery.lifecycle.ports import Bound, bound_to, listening
+from discovery.lifecycle.ports import Bound, bound_to, once_listening
 from discovery.lifecycle.servers.base import Server, Stack, running_loop
 
 _MODULES = (
@@ -31,11 +31,7 @@ class Embedded(Server):
     def listeners(self) -> list[Bound] | None:
         # A server with several sockets opens them one by one, so the answer must hold twice.
         before, self._seen = self._seen, bound_to(self.sockets)
-        if before != self._seen or not all(each.port for each in before):
-            return None
-        ports = {each.port for each in before}
-        found = [each for each in listening() if each.port in ports]
-        return found if len(found) >= len(before) and not self.closed else None
+        return once_listening(before) if before == self._seen and not self.closed else None
 
     def apps(self) -> Sequence[object]:
         return self._apps

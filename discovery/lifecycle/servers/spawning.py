@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from discovery.lifecycle.keeper.wire import Master
-from discovery.lifecycle.ports import Bound, bound_to, listening
+from discovery.lifecycle.ports import Bound, bound_to, once_listening
 from discovery.lifecycle.servers.base import Server, Stack, running_loop
+
+_HYPERCORN = ("hypercorn.asyncio.run", "hypercorn.trio.run")
+_GRANIAN = "granian.server.mp"
 
 
 class Uvicorn(Server):
@@ -48,38 +51,37 @@ def find_uvicorn(stack: Stack) -> Uvicorn | None:
 
 
 class Hypercorn(Server):
-    def __init__(self, sockets: Any, is_worker: bool) -> None:
+    def __init__(self, stack: Stack, sockets: Any) -> None:
+        self._app = stack.value("app", *_HYPERCORN)
         self._bound = bound_to([*sockets.secure_sockets, *sockets.insecure_sockets])
         self.tls = not sockets.insecure_sockets
         self.loop = running_loop()
-        if is_worker:
+        if stack.within("multiprocessing.spawn"):
             self.master = Master(os.getppid())
             self.signals = ()  # its master stops it through shared memory
 
     def listeners(self) -> list[Bound] | None:
-        return _once_listening(self._bound)
+        return once_listening(self._bound)
+
+    def apps(self) -> Sequence[object] | None:
+        return [self._app] if self._app else None
 
 
 def find_hypercorn(stack: Stack) -> Hypercorn | None:
-    sockets = stack.value("sockets", "hypercorn.asyncio.run", "hypercorn.trio.run")
-    return Hypercorn(sockets, is_worker=stack.within("multiprocessing.spawn")) if sockets else None
-
-
-def _once_listening(bound: list[Bound]) -> list[Bound] | None:
-    ports = {each.port for each in bound}
-    found = [each for each in listening() if each.port in ports]
-    return found if ports == {each.port for each in found} else None
+    sockets = stack.value("sockets", *_HYPERCORN)
+    return Hypercorn(stack, sockets) if sockets else None
 
 
 class Granian(Server):
     def __init__(self, stack: Stack) -> None:
-        wanted, shared = stack.value("sock", "granian.server.mp")
+        self._stack = stack
+        wanted, shared = stack.value("sock", _GRANIAN)
         if shared:  # elsewhere than on Linux, the master listens
-            self._bound = bound_to([stack.value("_sso", "granian.server.mp")])
+            self._bound = bound_to([stack.value("_sso", _GRANIAN)])
         else:
             self._bound = [] if wanted.is_uds() else [Bound(*wanted.__getstate__()[:2])]
-        loop = stack.value("loop", "granian.server.mp")
-        target = stack.value("target", "granian.server.mp")
+        loop = stack.value("loop", _GRANIAN)
+        target = stack.value("target", _GRANIAN)
         self._installs_late = "asyncio" not in target.__name__
         self.loop = None if self._installs_late else loop
         self.tls = any(each[0] for each in _tls_contexts(stack))
@@ -87,7 +89,10 @@ class Granian(Server):
         self.master = Master(os.getppid(), reloads=reloads)
 
     def listeners(self) -> list[Bound] | None:
-        return _once_listening(self._bound)
+        return once_listening(self._bound)
+
+    def apps(self) -> Sequence[object]:
+        return [self._stack.value("callback", _GRANIAN)]
 
     def when_serving(self, start: Callable[[], bool]) -> None:
         if not self._installs_late:
@@ -107,9 +112,9 @@ class Granian(Server):
 
 def _tls_contexts(stack: Stack) -> list[tuple[Any, ...]]:
     """Of the worker's arguments, the tuple that starts with whether TLS is on."""
-    arguments = stack.value("args", "granian.server.mp") or ()
+    arguments = stack.value("args", _GRANIAN) or ()
     return [each for each in arguments if type(each) is tuple and each and type(each[0]) is bool]
 
 
 def find_granian(stack: Stack) -> Granian | None:
-    return Granian(stack) if stack.value("sock", "granian.server.mp") else None
+    return Granian(stack) if stack.value("sock", _GRANIAN) else None

@@ -23,9 +23,8 @@ if "APP_NO_HOOK" not in os.environ:
 
 
 @app.api_route("/", methods=["GET", "POST"])
-async def index(request: Request, sleep: float = 0):
+async def index(request: Request):
     await request.body()
-    await asyncio.sleep(sleep)
     return {"pid": os.getpid()}
 
 

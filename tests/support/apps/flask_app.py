@@ -8,14 +8,18 @@ from discovery.integrations.flask import current_discovery, enable_discovery
 
 app = Flask(__name__)
 if "APP_NO_HOOK" not in os.environ:
-    enable_discovery(app, **options.hook_arguments())
+    discovery = enable_discovery(app, **options.hook_arguments())
+    if "APP_LOOK_UP" in os.environ:
+        discovery.client.get_instances(os.environ["APP_LOOK_UP"])
 options.install_own_handler()
 
 
 @app.route("/", methods=["GET", "POST"])
 def index():
     request.get_data()
-    time.sleep(float(request.args.get("sleep", 0)))
+    if "sleep" in request.args:
+        options.say("sleeping")
+        time.sleep(float(request.args["sleep"]))
     return {"pid": os.getpid()}
 
 

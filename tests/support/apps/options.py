@@ -11,6 +11,7 @@ def say(text):
 
 
 def hook_arguments():
+    say("importing")
     time.sleep(float(os.environ.get("APP_IMPORT_SECONDS", 0)))
     if port := os.environ.get("APP_METRICS_PORT"):
         from prometheus_client import start_http_server
