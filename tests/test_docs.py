@@ -9,8 +9,11 @@ import threading
 from pathlib import Path
 
 import pytest
+import requests
 
-from discovery import Settings
+from discovery import Discovery, Settings
+from tests.support import BIN, free_port, wait_until
+from tests.support.registries import real_registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -89,3 +92,15 @@ def test_the_example_backend_plugs_in_and_passes_the_contract(tmp_path):
     (info / "METADATA").write_text("Name: my-package\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[discovery.backends]\nfolder = my_package:FolderBackend\n")
     assert " passed" in run("-m", "pytest", "-q", "--basetemp", tmp_path / "run", cwd=tmp_path)
+
+
+def test_getting_started_works_as_written(spawn, tmp_path):
+    orders, shop = blocks(ROOT / "docs" / "getting-started.md", titled=True)
+    (tmp_path / "orders.py").write_text(orders)
+    (tmp_path / "shop.py").write_text(shop)
+    with real_registry("native") as server, Discovery(server.url) as observer:
+        options = {"cwd": tmp_path, "env": {"DISCOVERY_URL": server.url}}
+        spawn(BIN / "uvicorn", "orders:app", "--port", free_port(), **options)
+        spawn(BIN / "gunicorn", "shop:app", "--bind", f"127.0.0.1:{free_port()}", "--workers", 2, **options)
+        wait_until(lambda: observer.client.get_services() == ["orders", "shop"], 60)
+        assert requests.get(observer.choose("shop").uri).json() == {"number": 7, "price": 12}
