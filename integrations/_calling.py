@@ -100,29 +100,36 @@ def from_environment(proxy: str, environment: Mapping[str, str]) -> bool:
 # Connections
 
 
-class Tripwire:
-    """Has the kernel break a connection whose peer acknowledges nothing, as when its host is gone.
+def silence_options(seconds: float) -> list[tuple[int, int, int]]:
+    """Have the kernel break a connection whose peer acknowledges nothing, as when its host is gone.
 
-    A connect timeout cannot catch that on a pooled connection. It needs Linux, and elsewhere does nothing.
+    A connect timeout cannot catch that once the connection is made. It needs Linux. 0 turns it off.
     """
+    if not hasattr(socket, "TCP_USER_TIMEOUT"):
+        return []
+    return [
+        (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000)),
+        # Probes give the peer something to acknowledge while its answer is awaited.
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, bool(seconds)),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, min(max(1, int(seconds / 2)), 3600)),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
+    ]
+
+
+class Tripwire:
+    """One connection's `silence_options`, which each request that it carries sets for itself."""
 
     __slots__ = ("_seconds", "_socket")
 
-    def __init__(self, connected: Any) -> None:
-        self._socket = connected if hasattr(socket, "TCP_USER_TIMEOUT") else None
-        self._seconds = 0.0
+    def __init__(self, connected: Any, seconds: float = 0.0) -> None:
+        self._socket, self._seconds = connected, seconds
 
     def set(self, seconds: float) -> None:
-        """0 turns it off."""
-        if seconds == self._seconds or self._socket is None:
-            return
-        self._seconds = seconds
-        with contextlib.suppress(OSError):  # closed meanwhile, or not TCP
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, bool(seconds))
-            if seconds:  # probes give the peer something to acknowledge while the answer is awaited
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(1, int(seconds / 2)))
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        if seconds != self._seconds and self._socket is not None:
+            self._seconds = seconds
+            with contextlib.suppress(OSError):  # closed meanwhile, or not TCP
+                for option in silence_options(seconds):
+                    self._socket.setsockopt(*option)
 
 
 class Wire:

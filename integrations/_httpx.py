@@ -18,9 +18,7 @@ from ._calling import (
     OUTSIDE,
     REDIRECTS,
     Hop,
-    Tripwire,
     Wire,
-    arm,
     as_client_error,
     check_hop,
     current_wire,
@@ -29,6 +27,7 @@ from ._calling import (
     pooled,
     scheme_for,
 )
+from ._httpcore import expire_closed, forget_connections, watch, wire_up
 
 # Request extensions. The libraries copy them to the request that follows a redirect.
 _HOP = "discovery.hop"
@@ -43,7 +42,7 @@ def default_limits(library: Any) -> Any:
 
 
 class _Transport:
-    library: ClassVar[Any]
+    library: Any
     default_inner: ClassVar[Any]
 
     def __init__(self, discovery: Discovery | None = None, transport: Any = None) -> None:
@@ -51,12 +50,11 @@ class _Transport:
         self._inner = transport or self.default_inner(limits=default_limits(self.library))
         self._direct = self._inner
         """What calls to instances take instead, when the inner transport is a proxy from the environment."""
+        wire_up(self._inner)
         pooled.add(self)
 
     def drop_pools(self) -> None:
-        if pool := getattr(self._inner, "_pool", None):
-            pool._connections, pool._requests = [], []
-            pool._optional_thread_lock = type(pool._optional_thread_lock)()
+        forget_connections(self._inner)
 
     def _discovery_for(self, request: Any) -> Discovery | None:
         url = request.url._uri_reference
@@ -73,12 +71,12 @@ class _Transport:
 class _Exchange:
     """A call's request, rewritten for each attempt, and what is made of the answers."""
 
-    __slots__ = ("_headers", "_library", "_request", "_timeouts", "call", "wire")
+    __slots__ = ("_headers", "_length", "_library", "_request", "_timeouts", "call", "wire")
 
     def __init__(self, library: Any, request: Any, service: Service, hop: Hop | None) -> None:
         # Here and in `begin`, the libraries' public accessors would cost several times all the balancing.
         self._headers = {name: value for _, name, value in request.headers._list}
-        self._library, self._request = library, request
+        self._library, self._request, self._length = library, request, 0
         self._timeouts = timeouts = request.extensions.get("timeout", _NO_TIMEOUTS)
         size = len(request.stream._stream) if type(request.stream) is library.ByteStream else None
         limit = None if (read := timeouts.get("read")) is None else max(read, timeouts.get("connect") or 0)
@@ -125,12 +123,13 @@ class _Exchange:
         the start of a body of known length.
         """
         if stream := response.extensions.get("network_stream"):
-            _watch(stream, response)
+            watch(stream, response, self.wire)
         if not self.call.repeatable or type(response.stream) is self._library.ByteStream:
             return 0
+        self._length = _length(response)
         if (buffered := self._request.extensions.get(_BUFFERED)) is not None:
             return float("inf") if buffered else 0
-        return 1 if _length(response) else 0
+        return 1 if self._length else 0
 
     def failed(self, error: BaseException) -> bool:
         library = self._library
@@ -149,7 +148,7 @@ class _Exchange:
         response.instance = call.member.instance
         if call.answered(response.status_code):
             return True
-        if self.wire.silence_limit and received < (_length(response) or float("inf")):
+        if self.wire.silence_limit and not 0 < self._length <= received:
             self.wire.disarm()
         if response.status_code in REDIRECTS and "Location" in response.headers:
             hop, location = follow(call.service, str(self._request.url), response.headers["Location"])
@@ -200,6 +199,7 @@ class SyncTransport(_Transport):
         while True:
             if exchange.call.candidates:
                 scout(exchange.call, discovery.balancer.scheduler)
+            expire_closed(inner)
             routed, received = exchange.begin(self), 0
             token = current_wire.set(exchange.wire)
             try:
@@ -257,6 +257,7 @@ class AsyncTransport(_Transport):
         while True:
             if exchange.call.candidates:
                 await _off_loop(scout, exchange.call, balancer.scheduler)
+            expire_closed(inner)
             routed, received = exchange.begin(self), 0
             token = current_wire.set(exchange.wire)
             try:
@@ -349,16 +350,3 @@ def _length(response: Any) -> int:
         if name == b"content-length" and value.isdigit():
             return int(value)
     return 0
-
-
-def _watch(stream: Any, response: Any) -> None:
-    """Give a pooled connection a tripwire. Only its writes show which request it carries."""
-    if "write" in getattr(stream, "__dict__", ("write",)) or response.http_version != "HTTP/1.1":
-        return
-    tripwire, write = Tripwire(stream.get_extra_info("socket")), stream.write
-
-    def armed_write(*arguments: Any, **options: Any) -> Any:
-        arm(tripwire, current_wire.get())
-        return write(*arguments, **options)
-
-    stream.write = armed_write

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 from typing import Any
+from urllib.parse import SplitResult
 from urllib.request import getproxies
 
 import aiohttp
@@ -89,13 +90,13 @@ class LoadBalancingMiddleware:
         try:
             while True:
                 instance = call.begin()
-                request.url = URL(
-                    f"{scheme_for(url.scheme, instance)}://{instance.address}{url.raw_path_qs}", encoded=True
-                )
+                address = instance.address
+                parts = scheme_for(url.scheme, instance), address, url.raw_path, url.raw_query_string, ""
+                request.url = URL(SplitResult(*parts), encoded=True)
                 if service.settings.tls_name and not own_tls_name:
                     request.server_hostname = service.settings.tls_name if request.is_ssl() else None
                 if names_instance:
-                    headers[hdrs.HOST] = instance.address
+                    headers[hdrs.HOST] = address
                 if request._traces and instrumented():
                     name_peer(service.name)
                 if isinstance(result := await _attempt(call, request, handler), ClientResponse):
@@ -107,7 +108,7 @@ class LoadBalancingMiddleware:
             request.url = url  # an outer middleware may send it again
             if names_instance and default_host:
                 headers[hdrs.HOST] = default_host
-        vars(result)["instance"] = instance
+        result.instance = instance  # type: ignore[attr-defined]
         if result.status in REDIRECTS:
             _note_redirect(call, request, result)
         return result
@@ -117,7 +118,8 @@ async def _attempt(
     call: Call, request: ClientRequest, handler: ClientHandlerType
 ) -> ClientResponse | BaseException:
     """Returns the failure if the call goes on, and raises it if not."""
-    wire = vars(request)["_wire"] = Wire(call.connect_timeout(None), call.silence_limit())
+    wire = Wire(call.connect_timeout(None), call.silence_limit())
+    request._wire = wire  # type: ignore[attr-defined]
     response = None
     try:
         if limit := call.read_timeout(None):
@@ -203,27 +205,28 @@ async def _trace_retry(request: ClientRequest, error: BaseException) -> None:
 
 def _wire_up(connector: Any) -> None:
     """A middleware can neither set a connect timeout nor see the connection. The connector can."""
-    if "connect" in vars(connector):
+    if hasattr(connector, "_wired"):
         return
+    connector._wired = True
     connect, create = connector.connect, connector._create_connection
 
     async def wired_create(request: ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Any:
-        if wire := vars(request).get("_wire"):
+        if wire := getattr(request, "_wire", None):
             wire.connecting = True
             limits = wire.connect_timeout, timeout.sock_connect, timeout.total and timeout.total / 2
             timeout = aiohttp.ClientTimeout(sock_connect=min(filter(None, limits)))
         return await create(request, traces, timeout)
 
     async def wired_connect(request: ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Any:
-        wire = vars(request).get("_wire")
+        wire = getattr(request, "_wire", None)
         while True:
             connection = await connect(request, traces, timeout)
-            protocol = vars(connection.protocol)
-            if not (tripwire := protocol.get("_tripwire")):
+            protocol = connection.protocol
+            if not (tripwire := getattr(protocol, "_tripwire", None)):
                 if not (wire and connection.transport):
                     return connection
-                tripwire = protocol["_tripwire"] = Tripwire(connection.transport.get_extra_info("socket"))
-            elif wire and not wire.silence_limit and _closed_by_peer(connection):
+                tripwire = protocol._tripwire = Tripwire(connection.transport.get_extra_info("socket"))
+            elif wire and _closed_by_peer(connection):
                 connection.close()
                 continue
             arm(tripwire, wire)

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import sys
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 from urllib.request import getproxies
@@ -44,12 +45,14 @@ POOLS = 256
 _WITHOUT_PORT = re.compile(r"(https?)://(?:[^/?#\\]*@)?([^/?#:@\\]+)(?=[/?#]|\Z)", re.IGNORECASE).match
 _NETWORK_ERRORS = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
 
+# The request that a `LoadBalancedSession` is sending, and where the adapter leaves a call that is to go on.
+_sending: ContextVar[tuple[PreparedRequest | None, list[Call]]] = ContextVar("sending", default=(None, []))
+
 
 class LoadBalancedAdapter(HTTPAdapter):
     """Mount it on any session. It takes `HTTPAdapter`'s options, and sends other URLs as that does."""
 
     discovery: Discovery | None = None
-    _sends_once = False
 
     def __init__(self, discovery: Discovery | None = None, **options: Any) -> None:
         self.discovery = discovery
@@ -69,9 +72,9 @@ class LoadBalancedAdapter(HTTPAdapter):
         if not (target := _service_in(request.url, self.discovery)):
             return super().send(request, **options)
         discovery, url = target
-        call = vars(request).pop("_unfinished_call", None) or _start(
-            discovery, request, url[2].lower(), timeout
-        )
+        owner, unfinished = _sending.get()
+        resumed = owner is request and unfinished
+        call = unfinished.pop() if resumed else _start(discovery, request, url[2].lower(), timeout)
         if proxies and not discovery.settings.trust_env:
             environment = getproxies()
             options["proxies"] = {
@@ -85,8 +88,8 @@ class LoadBalancedAdapter(HTTPAdapter):
             result = self._attempt(call, request, url, options)
             if isinstance(result, Response):
                 return result
-            if self._sends_once:
-                vars(request)["_unfinished_call"] = call
+            if owner is request:
+                unfinished.append(call)
                 raise result
 
     def _attempt(
@@ -169,18 +172,22 @@ class LoadBalancedSession(requests.Session):
         super().__init__()
         self.discovery = discovery
         adapter = LoadBalancedAdapter(discovery, **options)
-        adapter._sends_once = True
         self.mount("http://", adapter)
         self.mount("https://", adapter)
 
     def send(self, request: PreparedRequest, **kwargs: Any) -> Response:
         """Each attempt passes through `Session.send`, which is where tracing opens a span."""
-        while True:
-            try:
-                return super().send(request, **kwargs)
-            except requests.RequestException:
-                if "_unfinished_call" not in vars(request):
-                    raise
+        unfinished: list[Call] = []
+        token = _sending.set((request, unfinished))
+        try:
+            while True:
+                try:
+                    return super().send(request, **kwargs)
+                except requests.RequestException:
+                    if not unfinished:
+                        raise
+        finally:
+            _sending.reset(token)
 
     def merge_environment_settings(self, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any) -> Any:
         target = _service_in(url, self.discovery)

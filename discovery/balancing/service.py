@@ -171,7 +171,10 @@ class Service:
         ):
             # All are failing, so the fault is not an instance's, and all must share the load.
             spared = [each for each in self.roster.benched if each.ejections and not each.unreachable]
-            return [event for each in spared for event in self._restore(each)]
+            for each in spared:
+                each.ejections, each.ejected_until = 0, 0.0
+                self.roster.place(each)
+            return [Restored(each.instance) for each in spared]
         self._eject(member)
         reason = "it cannot be reached" if member.unreachable else f"{member.failures} calls in a row failed"
         return [Ejected(member.instance, reason)]

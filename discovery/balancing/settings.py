@@ -46,7 +46,7 @@ class BalancingSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     eject_after: Count = 5
     eject_statuses: tuple[HttpStatus, ...] = (500, 502, 503, 504)
     eject_for: Duration = 1.0
-    eject_for_max: Duration = 30.0
+    eject_for_max: Duration = 10.0
     probe: Annotated[str, Meta(pattern=r"^(tcp|/[!-~]*)\Z")] | None = None
     probe_interval: Duration = 5.0
     probe_timeout: Duration = 2.0

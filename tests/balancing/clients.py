@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import json
+import os
 import ssl
 from typing import Any, NamedTuple
 
@@ -110,7 +111,10 @@ class Aiohttp:
             connector = aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=ca) if ca else True)
             middlewares = [LoadBalancingMiddleware(discovery)]
             return aiohttp.ClientSession(
-                connector=connector, middlewares=middlewares, trust_env=True, proxy=proxy
+                connector=connector,
+                middlewares=middlewares,
+                trust_env="HTTP_PROXY" in os.environ,
+                proxy=proxy,
             )
 
         self.runner = asyncio.Runner()

@@ -1,6 +1,8 @@
 """With the tools that surround a client: mocks, tracing, metrics, forks, HTTP/2, WebSockets and gRPC."""
 
+import importlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -160,17 +162,22 @@ def test_a_forked_child_makes_its_own_connections(fleet, client):
     assert (len(replica.seen), len(replica.connections)) == (3, 2)
 
 
-def test_http2(fleet, spawn, tmp_path):
-    (tmp_path / "app.py").write_text(
-        "def app(environ, start):\n    start('200 OK', [])\n    return [b'ok']\n"
-    )
-    port = free_port()
-    spawn(
-        BIN / "hypercorn", "--workers=0", f"--bind=127.0.0.1:{port}", "app:app", cwd=tmp_path
-    ).wait_for_port(port)
-    fleet.list(port), fleet.add_dead()
-    with LoadBalancedClient(fleet.discovery, http1=False, http2=True) as client:
-        replies = [client.get("http://orders/") for _ in range(3)]
+@pytest.mark.parametrize("library", ["httpx", "httpx2"])
+def test_http2(fleet, spawn, tmp_path, library):
+    (tmp_path / "app.py").write_text("def app(env, start):\n    start('200 OK', [])\n    return [b'ok']\n")
+    servers = {}
+    for port in free_port(), free_port():
+        command = BIN / "hypercorn", "--workers=0", f"--bind=127.0.0.1:{port}", "app:app"
+        servers[port] = spawn(*command, cwd=tmp_path)
+        fleet.list(port)
+    leaving, _ = (server.wait_for_port(port) for port, server in servers.items())
+    ours = importlib.import_module(f"discovery.integrations.{library}")
+    with ours.LoadBalancedClient(fleet.discovery, http1=False, http2=True) as client:
+        replies = [client.get("http://orders/") for _ in range(4)]
+        assert [reply.extensions["stream_id"] for reply in replies] == [1, 1, 3, 3], "connections are reused"
+        leaving.signal(signal.SIGTERM)
+        leaving.wait()
+        replies += [client.post("http://orders/", content=b"order") for _ in range(4)]
     assert {(reply.http_version, reply.text) for reply in replies} == {("HTTP/2", "ok")}
 
 

@@ -177,7 +177,7 @@ def test_a_host_that_drops_packets_costs_a_delay_and_no_failure(namespace, make_
     with namespace.entered():
         lost, good = fleet.add(metadata=FIRST, port=free_port()), fleet.add(port=free_port())
         client = fleet.client(kind)
-        if when != "before connecting":
+        if when == "while pooled":
             client.call("GET", "http://orders/", headers=TO_FIRST)
 
         def vanish(handler):

@@ -144,7 +144,8 @@ def test_every_process_hashes_alike(make_bench):
     program = """if True:
         from discovery import Discovery, Registration
         d = Discovery("memory://", strategy="consistent_hash")
-        d.registry.register_all([Registration(service_id="orders", host="127.0.0.1", port=p) for p in (3, 1, 2)])
+        for port in 3, 1, 2:
+            d.registry.register(Registration(service_id="orders", host="127.0.0.1", port=port))
         print([d.choose("orders", key=f"user-{number}").port for number in range(600)])
     """
     printed = subprocess.run(
