@@ -35,7 +35,9 @@ async def main(servers, database_port, password=None):
         nacos.BatchRegisterInstanceParam(service_name="batch", group_name="shop", instances=batch)
     )
     await naming.register_instance(instance("database", int(database_port), ephemeral=False))
-    await naming.subscribe(nacos.SubscribeServiceParam(service_name="orders", subscribe_callback=show_instances))
+    await naming.subscribe(
+        nacos.SubscribeServiceParam(service_name="orders", subscribe_callback=show_instances)
+    )
     services = await naming.list_services(nacos.ListServiceParam(group_name="shop"))
     print(f"services=[{', '.join(services.services)}]")
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -76,8 +77,8 @@ class NacosConfig(Closeable):
         if_md5: str | None = None,
     ) -> bool:
         """With `if_md5`, publish only over that version ("" for none), and return whether that held."""
-        if not (isinstance(content, str) and content.strip()):
-            raise ValidationError("content must be text that is not blank")
+        if not (isinstance(content, str) and content.strip()) or re.search("[\ud800-\udfff]", content):
+            raise ValidationError("content must be Unicode text that is not blank")
         key = self._key(data_id, group)
         link = self._session.connect(deadline := self._session.deadline()).link
 
@@ -104,6 +105,7 @@ class NacosConfig(Closeable):
 
     def listen(self, data_id: str, listener: ConfigListener, group: str | None = None) -> Subscription:
         """Call `listener` with the entry, or None, and then with each new version. It outlasts outages."""
+        self._session.check_open()
         listening = _Listening(self, self._key(data_id, group), listener)
         self._listeners.add(listening)
         feed = listening.follow()

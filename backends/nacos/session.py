@@ -28,6 +28,7 @@ from .._http import HttpLink
 from .link import Link, Reply
 
 DEFAULT_PORT = 8848
+RENEW_RETRY_SECONDS = 10.0
 LINGER_SECONDS = 5.0
 """How long a retired link outlives its successor's opening: time to register again, and to replicate."""
 
@@ -89,7 +90,7 @@ class Session(Generic[S]):
     # The link
 
     def connect(self, deadline: float) -> S:
-        self._check_open()
+        self.check_open()
         if (state := self.current) and not state.link.retired:
             return state
         with self.holding(self._connecting, deadline):
@@ -112,7 +113,7 @@ class Session(Generic[S]):
             try:
                 return self._open(address, time.monotonic() + (deadline - time.monotonic()) / left)
             except DiscoveryError as error:
-                self._check_open()
+                self.check_open()
                 problems.append(str(error))
         raise RegistryUnavailableError("; ".join(problems))
 
@@ -132,7 +133,7 @@ class Session(Generic[S]):
             raise
         return self._attach(link)
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise ClosedError(f"the link to {self._url} is closed")
 
@@ -176,10 +177,17 @@ class Session(Generic[S]):
         """Logs in when the token is halfway through its life, or is the one that was `refused`."""
         if self._url.username:
             with self.holding(self._logging_in, deadline):
-                if self._token == refused or time.monotonic() >= self._renew_at:
-                    login = self._log_in(deadline)
-                    self._token, self._renew_at = login.access_token, time.monotonic() + login.token_ttl / 2
+                if self._token == refused or not self._renew_at:
+                    self._renew(deadline)
+                elif (now := time.monotonic()) >= self._renew_at:
+                    self._renew_at = now + RENEW_RETRY_SECONDS
+                    with contextlib.suppress(RegistryUnavailableError):  # the old one may still be good
+                        self._renew((now + deadline) / 2)
         return self._token
+
+    def _renew(self, deadline: float) -> None:
+        login = self._log_in(deadline)
+        self._token, self._renew_at = login.access_token, time.monotonic() + login.token_ttl / 2
 
     def _log_in(self, deadline: float) -> _Login:
         form = {"username": self._url.username or "", "password": self._url.password or self._url.token or ""}

@@ -31,7 +31,7 @@ def split_name(service_id: str, default_group: str = DEFAULT_GROUP) -> tuple[str
 def check_name(service_id: str, default_group: str = DEFAULT_GROUP) -> tuple[str, str]:
     """As `split_name`, for a name that Nacos may not be able to hold."""
     group, name = split_name(service_id, default_group)
-    if not _is_group(group) or not name or name.startswith("@") or "@@" in name:
+    if not _is_group(group) or not name or name.startswith("@") or "@@" in name or not name.isprintable():
         raise ValidationError(f"service_id must be name or group@@name for Nacos; got {service_id!r:.80}")
     return group, name
 

@@ -1,6 +1,7 @@
-"""The backend against r-nacos. What only Nacos or our own door does is in tests/server/test_nacos_door.py."""
+"""The backend against r-nacos. What only Nacos or our own door does is in tests/server."""
 
 import contextlib
+import os
 import signal
 import socket
 import sys
@@ -255,9 +256,28 @@ def test_configuration(url, me):
             config.remove(name)
             wait_until(lambda: seen[-1] is None)
         assert seen == [None, "a: é", "a: 2", None]
-        for data_id, content in (("a b", "x"), ("a", " ")):
+        for data_id, content in (("a b", "x"), ("a", " "), ("a", "\ud800")):
             with pytest.raises(ValidationError):
                 config.publish(data_id, content)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_listener_goes_on_in_a_forked_child(url, me):
+    seen = []
+    with (
+        NacosConfig(url) as config,
+        config.listen(me.service_id, lambda entry: seen.append(entry and entry.content)),
+    ):
+        wait_until(lambda: seen)
+        if (child := os.fork()) == 0:
+            try:
+                config.publish(me.service_id, "from the child")
+                wait_until(lambda: seen == [None, "from the child"])
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        wait_until(lambda: seen == [None, "from the child"])
 
 
 def test_everything_is_replayed_after_a_restart(me):

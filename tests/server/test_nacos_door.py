@@ -1,78 +1,25 @@
-"""Our server, through its Nacos door. `Raw` is a client on grpcio that does only what a test tells it."""
+"""Our server, through its Nacos door."""
 
-import asyncio
 import contextlib
 import json
-import queue
-import signal
 import socket
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
-import grpc
 import msgspec
 import pytest
-import trustme
 
-from discovery import AuthError, Discovery, Registration, RegistryUnavailableError, Status, ValidationError
+from discovery import Discovery, RegistryUnavailableError, Status, ValidationError
 from discovery.backends.nacos import NacosConfig, NacosRegistration
 from discovery.nacos.messages import content_md5
-from discovery.nacos.payload import STREAM_METHOD, UNARY_METHOD, pack, unpack
-from discovery.server.app import Server
-from discovery.server.events import Dismissed
-from discovery.server.nacos import naming, overrides, rpc
-from discovery.server.options import Limits, Options
+from discovery.nacos.payload import pack
 from discovery.testing.contract import BackendContract
-from tests.support import await_until, free_port, wait_until
-from tests.support.etcd import Etcd
+from tests.server import nacos_support
+from tests.server.nacos_support import ports_of
+from tests.support import wait_until
 from tests.support.registries.nacos import Door, call_http
 
-
-class Raw:
-    def __init__(self, port, *, set_up=True, token=None):
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        self.channel = grpc.insecure_channel(f"127.0.0.1:{port + 1000}", options)
-        self.token, self.outbox = token, queue.SimpleQueue()
-        if set_up:
-            self.stream = self.channel.stream_stream(STREAM_METHOD)(iter(self.outbox.get, None), timeout=120)
-            self.tell("ConnectionSetupRequest", abilityTable={}, labels={"AppName": "raw"})
-            assert self.next_push()[0] == "SetupAckRequest"
-
-    def send(self, data):
-        envelope = unpack(self.channel.unary_unary(UNARY_METHOD)(data, timeout=30))
-        return {"kind": envelope.type, **json.loads(envelope.body)}
-
-    def ask(self, kind, **body):
-        return self.send(pack(body, self.token, name=kind))
-
-    def tell(self, kind, **body):
-        self.outbox.put(pack(body, name=kind))
-
-    def next_push(self):
-        envelope = unpack(next(self.stream))
-        return envelope.type, json.loads(envelope.body)
-
-    def register(self, name, port, type="registerInstance", **fields):
-        instance = {"ip": "127.0.0.1", "port": port, **fields}
-        return self.ask("InstanceRequest", serviceName=name, type=type, instance=instance)
-
-    def hosts(self, name, **fields):
-        return self.ask("ServiceQueryRequest", serviceName=name, **fields)["serviceInfo"]["hosts"]
-
-    def await_ports(self, *ports):
-        while True:
-            kind, body = self.next_push()
-            if kind == "NotifySubscriberRequest" and ports_of(body["serviceInfo"]["hosts"]) == list(ports):
-                return body["serviceInfo"]
-
-    def close(self):
-        self.outbox.put(None)
-        self.channel.close()
-
-
-def ports_of(hosts):
-    return sorted(host["port"] for host in hosts)
+raw, name, me = nacos_support.raw, nacos_support.name, nacos_support.me
 
 
 @pytest.fixture(scope="module")
@@ -87,25 +34,9 @@ def url(door):
 
 
 @pytest.fixture
-def raw():
-    with contextlib.ExitStack() as stack:
-        yield lambda port, **options: stack.enter_context(contextlib.closing(Raw(port, **options)))
-
-
-@pytest.fixture
 def native(door):
     with Discovery(door.native_url) as discovery:
         yield discovery
-
-
-@pytest.fixture
-def name():
-    return f"orders-{uuid.uuid4().hex[:8]}"
-
-
-@pytest.fixture
-def me(name):
-    return Registration(service_id=name, host="127.0.0.1", port=8001)
 
 
 class TestContract(BackendContract):
@@ -345,279 +276,3 @@ def test_a_port_that_is_taken_is_named(offset):
         assert process.wait(60) != 0
         assert f"127.0.0.1:{door.nacos_port + offset} for Nacos" in process.output
         assert "Traceback" not in process.output
-
-
-# Tokens
-
-ROLES = ("read", "register", "admin")
-
-
-@pytest.fixture(scope="module")
-def guarded():
-    with Door(env={f"DISCOVERY_SERVER_{role.upper()}_TOKEN": f"{role}-secret" for role in ROLES}) as door:
-        yield door
-
-
-def as_admin(door, method, path, **options):
-    reply = call_http(door.port, method, path, headers={"Authorization": "Bearer admin-secret"}, **options)
-    reply.raise_for_status()
-    return reply.json()
-
-
-@pytest.mark.parametrize("role", [None, "wrong", *ROLES])
-def test_each_role_may_do_only_its_share(guarded, raw, name, role):
-    token = role and f"{role}-secret"
-    client, owner = raw(guarded.nacos_port, token=token), raw(guarded.nacos_port, token="admin-secret")
-    owner.register(name, 8001)
-    instance = {"ip": "127.0.0.1", "port": 8002}
-    about = {"serviceName": name, **instance}
-
-    def grpc_allows(kind, **body):
-        return client.ask(kind, serviceName=name, **{"dataId": name, **body})["errorCode"] != 403
-
-    def http_allows(route, **params):
-        status = guarded.call(
-            *route.split(), accessToken=token, **{**about, "dataId": name, **params}
-        ).status_code
-        assert status in (200, 403, 404)
-        return status != 403
-
-    outcomes = {
-        "read": [
-            grpc_allows("ServiceQueryRequest"),
-            grpc_allows("ServiceListRequest"),
-            grpc_allows("SubscribeServiceRequest", subscribe=True),
-            grpc_allows("ConfigQueryRequest"),
-            grpc_allows("ConfigBatchListenRequest", configListenContexts=[{"dataId": name}]),
-            *map(http_allows, ["GET /v1/ns/instance/list", "GET /v1/ns/instance", "GET /v1/ns/service/list"]),
-            http_allows("GET /v1/cs/configs"),
-            guarded.call("POST", "/v1/auth/users/login", data={"username": "any", "password": token}).ok,
-        ],
-        "register": [
-            grpc_allows("InstanceRequest", type="registerInstance", instance=instance),
-            grpc_allows("InstanceRequest", type="deregisterInstance", instance=instance),
-            grpc_allows("BatchInstanceRequest", type="batchRegisterInstance", instances=[]),
-            grpc_allows("PersistentInstanceRequest", type="deregisterInstance", instance=instance),
-            grpc_allows("ConfigPublishRequest", group="mapping", content="app"),
-            *map(http_allows, ["POST /v1/ns/instance", "PUT /v1/ns/instance/beat", "DELETE /v1/ns/instance"]),
-        ],
-        "admin": [
-            grpc_allows("ConfigPublishRequest", content="x"),
-            grpc_allows("ConfigRemoveRequest"),
-            http_allows("POST /v1/cs/configs", content="x"),
-            http_allows("DELETE /v1/cs/configs"),
-            http_allows("PUT /v1/ns/instance", port=8001, enabled="false"),
-        ],
-    }
-    allowed = ROLES[: ROLES.index(role) + 1] if role in ROLES else ()
-    assert outcomes == {needed: [needed in allowed] * len(each) for needed, each in outcomes.items()}
-
-
-def test_a_limited_token_and_its_revocation(guarded, me, name):
-    grant = {"name": name, "role": "register", "namespaces": ["public"], "services": [f"{name}*"]}
-    login = {"username": "app", "password": as_admin(guarded, "POST", "/v1/tokens", json=grant)["token"]}
-    with Discovery(guarded.url, **login) as app, Discovery(guarded.url, token="admin-secret") as admin:
-        admin.registry.register(other := me.replace(service_id="other"))
-        app.registry.register(me)
-        assert app.client.get_services() == [name]
-        with (
-            NacosConfig(guarded.url, **login) as config,
-            Discovery(guarded.url, namespace="b", **login) as away,
-        ):
-            assert config.get(f"{name}.yaml") is None
-            for refused in (
-                lambda: app.registry.register(other),
-                lambda: app.client.get_instances("other"),
-                lambda: away.registry.register(me),
-                lambda: config.get("other.yaml"),
-                lambda: config.listen("other.yaml", print),
-            ):
-                with pytest.raises(AuthError):
-                    refused()
-        as_admin(guarded, "DELETE", f"/v1/tokens/{name}")
-        wait_until(lambda: not admin.client.get_instances(name))
-
-
-def test_tls_on_both_ports(tmp_path, me):
-    authority, stranger = trustme.CA(), trustme.CA()
-    authority.cert_pem.write_to_path(ca := str(tmp_path / "ca.pem"))
-    stranger.cert_pem.write_to_path(other_ca := str(tmp_path / "other.pem"))
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
-        pem := str(tmp_path / "own.pem")
-    )
-    with Door("--tls-cert", pem, "--tls-client-ca", ca) as door:
-        with Discovery(door.url, ca_file=ca, cert_file=pem, username="a", password="b", timeout=20) as client:
-            client.registry.register_all(me.replace(port=port) for port in range(1, 1001))
-            assert len(client.client.get_instances(me.service_id)) == 1000
-        for settings in ({}, {"ca_file": ca}, {"ca_file": other_ca, "cert_file": pem}):
-            with Discovery(door.url, **settings) as client, pytest.raises(RegistryUnavailableError):
-                client.client.get_services()
-
-
-# Restarts
-
-
-def test_a_restart_keeps_entries_and_costs_callers_no_instance(raw, me):
-    snapshots = []
-    with Door() as door, Discovery(door.url) as provider, Discovery(door.url) as consumer:
-        with NacosConfig(door.url) as config:
-            config.publish("app", "kept")
-        provider.registry.register(me)
-        consumer.client.subscribe(me.service_id, snapshots.append)
-        client = raw(door.nacos_port)
-        door.process.signal(signal.SIGTERM)
-        assert client.next_push()[0] == "ConnectResetRequest"
-        assert door.process.wait() == 0
-        assert "Traceback" not in door.process.output
-        wait_until(lambda: snapshots and snapshots[-1].stale)
-        door.kill()
-        door.start()
-        wait_until(lambda: not snapshots[-1].stale)
-        assert all(snapshot.instances == (me.to_instance(),) for snapshot in snapshots)
-        assert door.call("GET", "/v1/cs/configs", dataId="app").text == "kept"
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
-def test_clients_move_to_another_node_and_nobody_sees_a_gap(me, number, monkeypatch):
-    monkeypatch.setattr("random.randrange", lambda count: 0)
-    snapshots, contents = [], []
-    with contextlib.ExitStack() as stack:
-        etcd = stack.enter_context(Etcd())
-        first, second = (stack.enter_context(Door("--etcd", etcd.url)) for _ in range(2))
-        url = f"{first.url},127.0.0.1:{second.nacos_port}"
-        stack.enter_context(Discovery(url)).registry.register(me)
-        stack.enter_context(NacosConfig(url)).listen(
-            "app", lambda entry: contents.append(entry and entry.content)
-        )
-        consumer = stack.enter_context(Discovery(second.url))
-        wait_until(lambda: consumer.client.get_instances(me.service_id))
-        consumer.client.subscribe(me.service_id, snapshots.append)
-        second.call("POST", "/v1/cs/configs", data={"dataId": "app", "content": "1"})
-        wait_until(lambda: contents == [None, "1"])
-
-        first.process.signal(number)
-        first.process.wait()
-        second.call("POST", "/v1/cs/configs", data={"dataId": "app", "content": "2"})
-        wait_until(lambda: contents == [None, "1", "2"])
-        wait_until(
-            lambda: (
-                '"nacos"'
-                in call_http(second.port, "GET", "/v1/instances", params={"service": me.service_id}).text
-            )
-        )
-        assert [snapshot.instances for snapshot in snapshots] == [(me.to_instance(),)]
-
-
-# In this process, where time can be made short
-
-
-@pytest.fixture
-async def start(tmp_path):
-    running = {}
-
-    async def start(**options):
-        server = Server(Options(port=0, nacos_port=free_port(also=[1000]), data_dir=tmp_path, **options))
-        running[server] = asyncio.create_task(server.run())
-        await await_until(lambda: not server.registry.starting)
-        return server
-
-    yield start
-    for server, task in running.items():
-        server.stop()
-        await task
-
-
-async def test_a_silent_client_is_asked_and_then_dropped(start, raw, me, monkeypatch):
-    monkeypatch.setattr(rpc, "TICK_SECONDS", 0.1)
-    port = (await start()).options.nacos_port
-
-    def scenario():
-        with Discovery(f"nacos://127.0.0.1:{port}") as ours:
-            ours.registry.register(me)
-            link = ours.backend._session.current.link
-            client = raw(port)
-            client.register(me.service_id, 8002)
-            assert client.next_push()[0] == "ClientDetectionRequest"
-            with pytest.raises(StopIteration):
-                client.next_push()
-            assert not link.retired
-            assert list(ours.client.get_instances(me.service_id)) == [me.to_instance()]
-
-    await asyncio.to_thread(scenario)
-
-
-async def test_a_client_that_is_asked_to_move_stays_listed(start, me, monkeypatch):
-    monkeypatch.setattr("discovery.backends.nacos.session.LINGER_SECONDS", 2)
-    server = await start()
-    async with Discovery(f"nacos://127.0.0.1:{server.options.nacos_port}") as provider:
-        await provider.registry.aregister(me)
-        service = server.registry.service("public", me.service_id)
-        entry, revision = service.entries[me.instance_id], service.revision
-        first = entry.holder
-        server.registry.bus.emit(Dismissed())
-        await await_until(lambda: not first.entries)
-        assert (service.entries, service.revision) == ({me.instance_id: entry}, revision)
-
-
-async def test_no_empty_list_is_pushed_until_owners_have_had_time(start, raw, name, monkeypatch):
-    monkeypatch.setattr(naming, "SETTLE_SECONDS", 1000)
-    server = await start()
-    client = await asyncio.to_thread(raw, server.options.nacos_port)
-
-    def scenario():
-        client.ask("SubscribeServiceRequest", serviceName="gone", subscribe=True)
-        client.ask("SubscribeServiceRequest", serviceName=name, subscribe=True)
-        client.register(name, 8001)
-        return client.next_push()[1]["serviceInfo"]
-
-    assert ports_of((await asyncio.to_thread(scenario))["hosts"]) == [8001]
-    next(part for part in server.parts if hasattr(part, "naming")).naming._settle()
-    assert (await asyncio.to_thread(client.await_ports))["name"] == "gone"
-
-
-async def test_an_update_outlasts_registering_again_and_then_lapses(start, raw, name, monkeypatch):
-    monkeypatch.setattr(overrides, "TICK_SECONDS", 0.02)
-    server = await start()
-    port = server.options.nacos_port
-
-    def scenario():
-        def update(**fields):
-            params = {"serviceName": name, "ip": "127.0.0.1", "port": 8001, **fields}
-            assert call_http(port, "PUT", "/nacos/v1/ns/instance", params=params).text == "ok"
-
-        client = raw(port)
-        client.register(name, 8001, metadata={"a": "1"})
-        update(enabled="false", weight=5, metadata='{"a":"1","b":"2"}')
-        client.register(name, 8001, metadata={"a": "2"})
-        assert client.hosts(name) == []
-        update(enabled="true")
-        assert [(host["weight"], host["metadata"]) for host in client.hosts(name)] == [
-            (5, {"a": "2", "b": "2"})
-        ]
-        update(enabled="false")
-        client.close()
-
-    await asyncio.to_thread(scenario)
-    await await_until(lambda: ("public", name) not in server.registry.services)
-
-
-async def test_the_servers_limits_hold(start, raw, name):
-    port = (await start(limits=Limits(connections=1, registrations=1, subscriptions=1))).options.nacos_port
-
-    def scenario():
-        client = raw(port)
-        assert [client.register(each, 8001)["errorCode"] for each in "ab"] == [0, 400]
-        replies = [client.ask("SubscribeServiceRequest", serviceName=each, subscribe=True) for each in "ab"]
-        replies += [
-            client.ask("ConfigBatchListenRequest", configListenContexts=[{"dataId": each}]) for each in "ab"
-        ]
-        assert [reply["errorCode"] for reply in replies] == [0, 400, 0, 400]
-        assert client.register("a", 8001, weight=2)["errorCode"] == 0
-        with (
-            Discovery(f"nacos://127.0.0.1:{port}") as ours,
-            pytest.raises(RegistryUnavailableError, match="limit"),
-        ):
-            ours.client.get_services()
-        assert call_http(port, "GET", "/nacos/v1/ns/service/list").status_code == 503
-
-    await asyncio.to_thread(scenario)
