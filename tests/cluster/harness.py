@@ -10,15 +10,18 @@ import requests
 
 from discovery import Discovery
 from discovery.errors import RegistryUnavailableError
-from tests.support import Process, wait_until
+from tests.support import Process, free_port, wait_until
 from tests.support.registries import native
 
 TOKEN = "a-token-for-tests-only"
 
 
 class Node(native.Server):
-    def __init__(self, etcd_url, *arguments, host=None):
+    def __init__(self, etcd_url, *arguments, host=None, nacos=False):
         """`host` is a network namespace to run in."""
+        if nacos:
+            self.nacos_port = free_port(also=[1000])
+            arguments += ("--nacos-port", self.nacos_port)
         super().__init__(*arguments, env={"DISCOVERY_SERVER_ADMIN_TOKEN": TOKEN})
         self.etcd_url, self.host = etcd_url, host
         self.ip = host.address if host else "127.0.0.1"
@@ -68,6 +71,10 @@ class Node(native.Server):
         instances = self.call("GET", f"/v1/services/{service}/instances?all=true")
         return {each["instance_id"]: each for each in instances}
 
+    def instances(self, service):
+        """As the console has them, each with its holder."""
+        return self.call("GET", f"/v1/instances?service={service}")["items"]
+
     @property
     def health(self):
         return self.request("GET", "/healthz").json()["status"]
@@ -84,11 +91,11 @@ class Node(native.Server):
 class Nodes(contextlib.ExitStack):
     """A cluster under a prefix of its own, so that several can share one etcd."""
 
-    def __init__(self, etcd, *arguments, hosts=(None, None, None), query=""):
+    def __init__(self, etcd, *arguments, hosts=(None, None, None), query="", nacos=False):
         super().__init__()
         self.etcd, self.prefix = etcd, f"/{uuid.uuid4().hex[:8]}"
         self.etcd_url = etcd.url + self.prefix + query
-        self.nodes = [Node(self.etcd_url, *arguments, host=host) for host in hosts]
+        self.nodes = [Node(self.etcd_url, *arguments, host=host, nacos=nacos) for host in hosts]
         self.url = f"native://{','.join(node.address for node in self)}?token={TOKEN}"
 
     def __iter__(self):
@@ -118,6 +125,10 @@ class Nodes(contextlib.ExitStack):
     def client(self, node=None, **settings):
         """An SDK that knows every node, or just this one."""
         return self.enter_context(Discovery(node.url if node else self.url, disk_cache=False, **settings))
+
+    def nacos_client(self, *nodes):
+        addresses = ",".join(f"{node.ip}:{node.nacos_port}" for node in nodes or self)
+        return self.enter_context(Discovery(f"nacos://nacos:{TOKEN}@{addresses}", disk_cache=False))
 
     def agree(self, service, expected, timeout=20):
         """Wait until every running node lists just these ids, and is not stale."""

@@ -9,6 +9,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from discovery import Discovery, Registration, Status
@@ -27,7 +28,7 @@ def etcd():
 
 @pytest.fixture(scope="module")
 def cluster(etcd):
-    with Nodes(etcd) as cluster:
+    with Nodes(etcd, nacos=True) as cluster:
         yield cluster
 
 
@@ -164,6 +165,15 @@ def test_a_token_works_and_ends_on_every_node(cluster, name):
     wait_until(lambda: c.request("GET", "/v1/services", token=token).status_code == 401)
 
 
+def test_a_nacos_configuration_entry_is_read_at_another_node(cluster, name):
+    a, b, _ = (f"http://127.0.0.1:{node.nacos_port}/nacos/v1/cs/configs" for node in cluster)
+    entry = {"dataId": name, "group": "DEFAULT_GROUP", "accessToken": TOKEN}
+    with requests.Session() as session:
+        session.trust_env = False
+        assert session.post(a, params=entry, data={"content": "colour=green"}).text == "true"
+        wait_until(lambda: session.get(b, params=entry).text == "colour=green")
+
+
 def test_a_single_servers_export_is_imported(cluster, name):
     a, b, _ = cluster
     stored = [{"instance_id": str(n), "host": "db", "port": 9, "persistent": True} for n in range(400)]
@@ -286,6 +296,14 @@ def test_etcds_history_is_compacted(name):
                 return "compacted" in str(error)
 
         wait_until(compacted)
+        cluster.agree(name, {"a"})
+
+
+def test_two_nodes_that_advertise_one_address_do_not_fight(etcd, name):
+    with Nodes(etcd, "--advertise", "127.0.0.1:9", hosts=[None]) as cluster:
+        cluster.client().registry.register(instance(name, "a"))
+        cluster.nodes.append(cluster.enter_context(Node(cluster.etcd_url, "--advertise", "127.0.0.1:9")))
+        cluster.wait_until_whole()
         cluster.agree(name, {"a"})
 
 

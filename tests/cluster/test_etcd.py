@@ -10,7 +10,7 @@ import trustme
 from discovery.errors import AuthError, ConfigurationError
 from discovery.server.cluster import etcd as client
 from discovery.server.cluster.etcd import EtcdError, delete, delete_if_leased, put, unchanged
-from discovery.server.cluster.options import EtcdOptions
+from discovery.server.cluster.options import EtcdOptions, advertised_address
 from discovery.server.cluster.replica import Replica
 from tests.support import await_until, free_port
 from tests.support.etcd import Etcd
@@ -230,3 +230,12 @@ def test_a_bad_url_is_explained_without_its_password(text, problem):
     with pytest.raises(ConfigurationError, match=problem) as caught:
         EtcdOptions.parse(text)
     assert "hidden" not in str(caught.value)
+
+
+def test_the_advertised_address():
+    assert advertised_address(None, "::1", 7750) == "[::1]:7750"
+    assert advertised_address("node-1", "0.0.0.0", 7750) == "node-1:7750"
+    assert advertised_address("node-1:80", "0.0.0.0", 7750) == "node-1:80"
+    for bad in ("a:b", "a,b", "http://a"):
+        with pytest.raises(ConfigurationError, match="--advertise"):
+            advertised_address(bad, "0.0.0.0", 7750)

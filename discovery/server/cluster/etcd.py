@@ -115,6 +115,8 @@ class Etcd:
 
     async def commit(self, operations: Sequence[Message], conditions: Sequence[Message] = ()) -> int | None:
         """Return the change's revision; 0 if nothing changed, and None if a condition does not hold."""
+        if len(operations) == 1 and not conditions and operations[0].HasField("put"):  # it is quicker
+            return int((await self._call("KV/Put", operations[0].put, pb.Reply)).header.revision)
         reply = await self._call("KV/Txn", pb.Txn(conditions=conditions, operations=operations), pb.TxnReply)
         if not reply.succeeded:
             return None

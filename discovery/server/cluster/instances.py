@@ -9,6 +9,7 @@ listed while it moves between nodes:
 """
 
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Protocol
 
@@ -160,22 +161,25 @@ class Instances:
 
     def plan(self, limit: int) -> list[Write]:
         """The next writes. Call `done` once their outcome has been applied, or they have failed."""
-        self._writing = {key: self._dirty.pop(key) for key in list(itertools.islice(self._dirty, limit))}
         writes = []
-        for key, claimed in self._writing.items():
-            stored, claim = self._stored.get(key), self._own_claim(key)
-            if not claim:
-                if stored and stored.owner in (self._id, self._doomed.get(key)):
-                    writes.append(Write(_encode(key), None, stored.owner))
-                continue
-            value = _encode(claim)
-            if stored and stored.owner == self._id:
-                needed = stored.digest != hash(value)
-            else:
-                needed = not claim.offered and (claimed or not stored or stored.offered)
-            if needed:
-                writes.append(Write(_encode(key), value, self._id))
+        for key in list(itertools.islice(self._dirty, limit)):
+            if write := self._write_for(key, claimed := self._dirty.pop(key)):
+                self._writing[key] = claimed
+                writes.append(write)
         return writes
+
+    def _write_for(self, key: Key, claimed: bool) -> Write | None:
+        stored, claim = self._stored.get(key), self._own_claim(key)
+        if not claim:
+            if stored and stored.owner in (self._id, self._doomed.get(key)):
+                return Write(_encode(key), None, stored.owner)
+            return None
+        value = _encode(claim)
+        if stored and stored.owner == self._id:
+            needed = stored.digest != hash(value)
+        else:
+            needed = not claim.offered and (claimed or not stored or stored.offered)
+        return Write(_encode(key), value, self._id) if needed else None
 
     def done(self, failed: bool) -> None:
         writing, self._writing = self._writing, {}
@@ -222,13 +226,15 @@ class Instances:
 
     def _on_put(self, key: Key, value: bytes, owner: int, shown: dict[Key, ServiceInstance | None]) -> None:
         claim, before = _decode_claim(value), self._stored.get(key)
-        stored = Stored(owner, hash(value), claim.door, claim.ttl, claim.offered)
+        stored = Stored(owner, hash(value), sys.intern(claim.door), claim.ttl, claim.offered)
         if owner == self._id:
             if before:
                 stored.taken = before.taken if before.owner == owner else (before.owner, self._clock())
             if key not in self._offers:
                 shown[key] = None
-            if key not in self._writing:  # a write that was given up, and landed after all
+            if key in self._writing:
+                self._writing[key] = False
+            else:  # a write that was given up, and landed after all
                 self._mark(key)
         else:
             instance = decode_instance(claim.instance)
@@ -236,8 +242,11 @@ class Instances:
                 raise ValueError("it holds another instance")
             shown[key] = instance
             self._offers.pop(key, None)
-            if claim.ttl and self.leases.ttl(key) and not self._is_claimed(key):
-                self.leases.copy(key, instance, claim.ttl)
+            if (entry := self._entry(key)) and not self._is_claimed(key):
+                if entry.holder is not self._peer:  # the registry shows the holder that came last
+                    self._registry.drop(self._peer, [entry])
+                if claim.ttl and self.leases.ttl(key):
+                    self.leases.copy(key, instance, claim.ttl)
             if claim.offered:
                 self._mark(key)
         self._stored[key] = stored
@@ -272,22 +281,20 @@ class Instances:
                 self._orphaned_at[group] = self._clock()
 
     def tick(self) -> None:
-        now, gone = self._clock(), []
+        now = self._clock()
         if self._contact.stale:
             self._orphaned_at = dict.fromkeys(self._orphaned_at, now)
-            # Nobody else can claim these meanwhile, but this node's own callers need not wait for ever.
-            gone = [key for key, (_, since) in self._offers.items() if now - since > GRACE]
-        elif self._contact.settled:
-            gone = [key for key, (_, since) in self._offers.items() if now - since > OFFER]
-            for key in gone:
-                del self._offers[key]
-                self._mark(key)
-            for group in [group for group in self._orphaned_at if now > self._orphans_due(*group)]:
-                del self._orphaned_at[group]
-                gone += [key for key, each in self._orphans.items() if (each.owner, each.door) == group]
-                self._orphans = {
-                    k: each for k, each in self._orphans.items() if (each.owner, each.door) != group
-                }
+        if not self._contact.settled:
+            return
+        gone = [key for key, (_, since) in self._offers.items() if now - since > OFFER]
+        for key in gone:
+            del self._offers[key]
+            self._mark(key)
+        for group in [group for group in self._orphaned_at if now > self._orphans_due(*group)]:
+            del self._orphaned_at[group]
+            for key in [key for key, each in self._orphans.items() if (each.owner, each.door) == group]:
+                del self._orphans[key]
+                gone.append(key)
         self._show(dict.fromkeys(key for key in gone if not self._is_elsewhere(key)))
 
     def _orphans_due(self, owner: int, door: str) -> float:

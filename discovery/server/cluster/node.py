@@ -40,6 +40,7 @@ class Cluster(Part):
     def __init__(self, server: "Server") -> None:
         super().__init__(server)
         self._options = EtcdOptions.parse(server.options.etcd or "")
+        advertised_address(server.options.advertise, server.options.host, server.port)  # refuse a bad one now
         self._session = session = Session(self._options)
         self._replica, self._id = session.replica, session.node_id
         self._nodes = Nodes(self._id, time.monotonic)
@@ -47,7 +48,7 @@ class Cluster(Part):
         self._instances = Instances(server.registry, self._nodes, session, time.monotonic, self._work.set)
         self._history = History(self._options.history)
         self._state = "joining"
-        self._compaction_failed = False
+        self._replaced_predecessors = self._compaction_failed = False
         self._shown: object = None
 
         # In the order of both listing and applying: no instance is shown before its governance is known.
@@ -83,9 +84,10 @@ class Cluster(Part):
         if self._id not in self._nodes.members:
             self._state = "joining"
             await self._write_report()
-            # They cannot be alive, and need not be waited for.
+        if not self._replaced_predecessors:  # only once, or two nodes given one address would take turns
             for predecessor in self._nodes.predecessors(self._report()):
                 await self._session.etcd.revoke(predecessor)
+            self._replaced_predecessors = True
         while True:
             self._work.clear()
             while self._instances.backlog:
@@ -179,7 +181,8 @@ class Cluster(Part):
             host_name=socket.gethostname(),
             tls=bool(server.tls),
             state=self._state,
-            clients=len(server.websocket.connections),
+            # Of the HTTP sockets, only WebSockets: the others come and go with each request.
+            clients=server.operations.connections - len(server.links.all) + len(server.websocket.connections),
             instances=self._instances.owned,
             lag=round(self._replica.lag, 4),
         )

@@ -92,6 +92,7 @@ class Nodes:
         return node.serving_since if node and node.state in ("joining", "serving") else None
 
     def predecessors(self, own: Report) -> list[int]:
+        """The processes that had this node's place before it. They are dead, whatever their leases say."""
         return [
             node_id
             for node_id, node in self.members.items()

@@ -65,8 +65,13 @@ def _parse_one(text: str) -> RegistryUrl:
 def advertised_address(advertise: str | None, host: str, port: int) -> str:
     """Where the other nodes reach this one."""
     if advertise:
-        hosts = RegistryUrl.parse(f"http://{advertise}", Settings()).addresses(port)
-        return join_address(*hosts[0])
+        try:
+            (address,) = RegistryUrl.parse(f"http://{advertise}", Settings()).addresses(port)
+            if "/" not in advertise:
+                return join_address(*address)
+        except ValueError:
+            pass
+        raise ConfigurationError(f"--advertise must be HOST or HOST:PORT; got {advertise!r:.80}")
     if host in ("", "0.0.0.0", "::"):
         host = choose_address(Settings(), [host] if host else []).host
     return join_address(host, port)
