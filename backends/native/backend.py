@@ -103,12 +103,14 @@ class NativeBackend(Backend):
             self._closed = True
         if self._link:
             self._link.close(self._closed_error())
+        self._servers.close_silent()
 
     def abandon(self) -> None:
         self._closed = True
         if self._link:
             self._link.abandon()
             self._link = None
+        self._servers.close_silent()
 
     def _closed_error(self) -> ClosedError:
         return ClosedError(f"the link to {self.description} is closed")

@@ -130,7 +130,8 @@ class Link:
             waiting, self._waiting = self._waiting, {}
             sinks, self._sinks = self._sinks, {}
         self._ended.set()
-        self._wire.interrupt()
+        if self._wire not in self._servers.silent:
+            self._wire.interrupt()
         self._probe.interrupt()
         if self._open:
             self._on_lost()
@@ -159,7 +160,8 @@ class Link:
             logger.exception("the connection to %s failed unexpectedly", url)
             self._end(RegistryUnavailableError(f"lost the connection to {url}: {error!r}"))
         finally:
-            self._wire.close()
+            if self._wire not in self._servers.silent:
+                self._wire.close()
 
     def _connect(self) -> None:
         servers, url = self._servers, self._servers.url
@@ -185,6 +187,7 @@ class Link:
                 if silent == PING_TICKS:
                     wire.ping()
                 elif silent == DEAD_TICKS:
+                    self._servers.silent.append(wire)
                     raise TimeoutError("the server does not answer pings")
                 continue
             silent = 0
@@ -211,6 +214,7 @@ class Link:
 
     def _deliver(self, message: protocol.AnyMessage) -> None:
         if isinstance(message, Reply):
+            self._servers.close_silent()
             if finish := self._waiting.pop(message.id or 0, None):
                 finish(message.error.to_error() if message.error else message)
             return

@@ -1,5 +1,6 @@
 """Where to connect, and as whom."""
 
+import contextlib
 import uuid
 from collections import deque
 from random import SystemRandom
@@ -21,8 +22,16 @@ class Servers:
         self.addresses = deque(url.addresses(DEFAULT_PORT))
         """The first is the one in use. Clients start at a random one, and go round."""
         self.addresses.rotate(SystemRandom().randrange(len(self.addresses)))
+        self.silent: list[Wire] = []
+        """Wires that were given up on. They stay open until another works: a server that has only paused
+        would take their closing for a crash, and tell callers that this process is gone."""
         self._hello = {"namespace": url.namespace, "name": settings.name or "", "client": uuid.uuid4().hex}
         self._headers = authorization(url)
+
+    def close_silent(self) -> None:
+        while self.silent:
+            with contextlib.suppress(IndexError):
+                self.silent.pop().abandon()
 
     def open(self, wire: Wire, address: tuple[str, int], *, fresh: bool = False) -> None:
         """With `fresh`, only to learn whether that server is up and not stale."""

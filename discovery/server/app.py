@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import gc
 import importlib
-import importlib.util
 import logging
 import signal
 import ssl
 import sys
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
 import platformdirs
@@ -35,7 +34,7 @@ from discovery.server.history import History
 from discovery.server.operations import Operations
 from discovery.server.options import Options
 from discovery.server.part import Part
-from discovery.server.persistent import PersistentInstances
+from discovery.server.persistent import STORE_SECONDS, PersistentInstances
 from discovery.server.sqlite import SqliteStore
 from discovery.server.state import Registry
 from discovery.server.store import Store
@@ -89,9 +88,10 @@ class Server:
         self.parts = [
             _load_part(*where)(self)
             for option, *where in _PARTS
-            if (getattr(options, option) not in (None, ()) if option else importlib.util.find_spec(where[0]))
+            if option is None or getattr(options, option)
         ]
         self.every(leases.TICK_SECONDS, lambda: self.operations.leases.tick())
+        self.every(STORE_SECONDS, self.persistent.store_verdicts)
         self.every(min(options.expire_after / 4, 600), lambda: self.governance.expire(options.expire_after))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -158,7 +158,7 @@ class Server:
             await stop
 
     @contextlib.contextmanager
-    def _listening(self) -> Any:
+    def _listening(self) -> Iterator[None]:
         try:
             yield
         except (OSError, UnicodeError) as error:
@@ -243,7 +243,8 @@ def serve(options: Options, tokens: Mapping[str, Grant]) -> None:
 
 def _load_part(module: str, name: str, extra: str) -> Callable[[Server], Part]:
     try:
-        return getattr(importlib.import_module(module), name, Part)
+        part: Callable[[Server], Part] = getattr(importlib.import_module(module), name)
+        return part
     except ModuleNotFoundError as error:
         raise ConfigurationError(
             f"this server needs the module {error.name!r}: install the extra discovery-commons[{extra}]"

@@ -5,7 +5,7 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from discovery.backend import skip_record
-from discovery.errors import RegistryUnavailableError
+from discovery.errors import RegistryUnavailableError, ValidationError
 from discovery.facade import Discovery
 from discovery.model import EVERY_SERVICE, ServiceInstance, Snapshot
 from discovery.server.part import Part
@@ -52,13 +52,16 @@ class _Mirror:
         client.subscribe(
             EVERY_SERVICE, lambda snapshot: self._loop.call_soon_threadsafe(self._apply, snapshot)
         )
-        with contextlib.suppress(RegistryUnavailableError):
+        with contextlib.suppress(RegistryUnavailableError, ValidationError):
             for name in client.get_services():
-                self._loop.call_soon_threadsafe(self._apply, client.snapshot(name))
+                client.snapshot(name)
+                self._loop.call_soon_threadsafe(lambda name: self._apply(client.snapshot(name)), name)
 
     def _apply(self, snapshot: Snapshot) -> None:
         name, registry = snapshot.service_id, self._registry
-        last, self._revisions[name] = self._revisions.get(name), snapshot.revision
+        if snapshot.revision <= (last := self._revisions.get(name, -1)):
+            return
+        self._revisions[name] = snapshot.revision
         marked = [self._mark(each) for each in snapshot.changed]
         if last == snapshot.revision - 1 and all(marked):
             registry.publish(self.holder, self._namespace, filter(None, marked))

@@ -20,6 +20,7 @@ from discovery.server.state import Holder, Registry
 logger = logging.getLogger("discovery.server")
 
 FAILURES_UNTIL_DOWN = 2
+STORE_SECONDS = 0.2
 _CHECKS_AT_ONCE = 512
 
 
@@ -44,6 +45,7 @@ class PersistentInstances:
         self.table = database.table("instance", Stored, 3, self._on_change)
         self._database, self._registry, self._history = database, registry, history
         self._checks: dict[RowKey, asyncio.Task[None]] = {}
+        self._verdicts: dict[RowKey, bool] = {}
         self._slots = asyncio.Semaphore(_CHECKS_AT_ONCE)
         self._session: aiohttp.ClientSession | None = None
 
@@ -88,6 +90,7 @@ class PersistentInstances:
             self._registry.publish(self.holder, key[0], [row.shown])
         else:
             self._registry.withdraw(self.holder, key[0], [(key[1], key[2])])
+        self._verdicts.pop(key, None)
         if task := self._checks.pop(key, None):
             task.cancel()
         if row and row.check and not self._registry.stopping:
@@ -102,24 +105,33 @@ class PersistentInstances:
             if self.is_mine(key) and not self._registry.starting:
                 failures = 0 if await self._passes(row.instance, check) else failures + 1
                 if not 0 < failures < FAILURES_UNTIL_DOWN:
-                    await self._report(key, row, healthy=not failures)
+                    self._report(key, row, healthy=not failures)
             else:  # drop a verdict that was shown here, and never stored
                 self._registry.publish(self.holder, key[0], [row.shown])
             await asyncio.sleep(check.interval)
 
-    async def _report(self, key: RowKey, row: Stored, healthy: bool) -> None:
-        def change(transaction: Transaction) -> None:
-            if transaction.get(self.table, key) == row:
-                transaction.put(self.table, key, new)
-
+    def _report(self, key: RowKey, row: Stored, healthy: bool) -> None:
         # At once, so that this node's callers learn of it even while the store cannot be written.
-        new = replace(row, healthy=healthy)
-        self._registry.publish(self.holder, key[0], [new.shown])
-        if new != row:
+        self._registry.publish(self.holder, key[0], [replace(row, healthy=healthy).shown])
+        if healthy == row.healthy:
+            self._verdicts.pop(key, None)
+        else:
+            self._verdicts[key] = healthy
+
+    async def store_verdicts(self) -> None:
+        """In one batch, since an outage turns many at once. One that is lost comes again with its check."""
+
+        def change(transaction: Transaction) -> None:
+            for key, healthy in self._verdicts.items():
+                if row := transaction.get(self.table, key):
+                    transaction.put(self.table, key, replace(row, healthy=healthy))
+
+        if self._verdicts:
             try:
                 await self._database.transact(change)
             except DiscoveryError as error:
-                logger.debug("could not store the health of %r: %s", key, error)
+                self._verdicts.clear()
+                logger.debug("could not store the results of health checks: %s", error)
 
     async def _passes(self, instance: ServiceInstance, check: Check) -> bool:
         try:

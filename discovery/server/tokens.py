@@ -107,9 +107,11 @@ class Tokens:
         await self._database.transact(change)
 
     async def bootstrap(self, path: Path) -> None:
-        """Give an exposed server that has no token an admin's, in a file that only its user can read."""
-        if not self._exposed or self._configured or self.table.rows:
+        """Give an exposed server that has no admin token one, in a file that only its user can read."""
+        known = [grant for grant, _ in self.grants(SERVER)]
+        if not self._exposed or any(map(_is_root, known)):
             return
+        name = "root" if any(grant.name == "admin" for grant in known) else "admin"
         token = _new_token()
         try:  # the file first: a token that is stored and was never shown would lock everyone out
             path.unlink(missing_ok=True)
@@ -119,7 +121,7 @@ class Tokens:
         except OSError as error:
             raise StorageError(f"cannot write the admin token to {path}: {error}") from None
         try:
-            await self.create(SERVER, Grant(name="admin", role="admin"), token)
+            await self.create(SERVER, Grant(name=name, role="admin"), token)
         except ValidationError:  # another node of the cluster was first
             path.unlink()
         else:

@@ -8,7 +8,7 @@ from discovery import ClosedError, Discovery, Registration, ValidationError
 from discovery.backends.native import Check, NativeRegistration
 from discovery.protocol import MAX_BATCH
 from discovery.testing.contract import BackendContract
-from tests.server.support import Http, sdk, unique
+from tests.server.support import Http, Socket, sdk, unique
 from tests.support import free_port, wait_until
 from tests.support.registries.native import Server
 
@@ -67,24 +67,21 @@ def test_clients_spread_over_servers_and_fail_over(server):
         wait_until(lambda: len(Http(server).statuses(name)) == 50)
 
 
-def test_a_frozen_server_is_noticed_and_does_not_hold_up_close():
+def test_a_frozen_server_is_noticed_holds_up_no_close_and_loses_nobody():
     name = unique()
-    with (
-        Server() as server,
-        sdk(server) as app,
-        sdk(server, timeout=60) as waiting,
-        ThreadPoolExecutor() as pool,
-    ):
-        app.registry.register(entry(name))
-        assert not app.client.snapshot(name).stale
+    with Server() as server, sdk(server, timeout=0.5) as app, Socket(server) as patient:
+        wait_until(lambda: app.registry.register(entry(name)) or not app.client.snapshot(name).stale)
+        patient.do("subscribe", service=name)
         server.freeze()
-        call = pool.submit(waiting.client.get_services)
-        wait_until(lambda: app.client.snapshot(name).stale)
-        waiting.close()
-        assert isinstance(call.exception(10), ClosedError)
+        with ThreadPoolExecutor() as pool, sdk(server, timeout=60) as waiting:
+            call = pool.submit(waiting.client.get_services)
+            wait_until(lambda: app.client.snapshot(name).stale)
+            wait_until(lambda: "cannot reach" in str(app.client.error) or "in time" in str(app.client.error))
+        assert isinstance(call.exception(), ClosedError)
         server.thaw()
         wait_until(lambda: not app.client.snapshot(name).stale)
-        assert Http(server).statuses(name)
+        patient.do("list")
+        assert [len(push["changed"]) for push in patient.pushes] == [1]
 
 
 def test_under_gevent_and_with_a_proxy_in_the_environment(server, spawn):

@@ -60,9 +60,9 @@ def test_a_client_that_reconnects_takes_over_its_old_connection(server, http, na
     with Socket(server, query=f"client={name}") as old:
         old.do("publish", instances=[record(name, 1), record(name, 2)])
         with Socket(server, query=f"client={name}") as new:
+            new.do("cancel", instances=[[name, "1"]])
             with pytest.raises(ConnectionClosed):
                 old.next()
-            new.do("cancel", instances=[[name, "1"]])
             assert http.statuses(name) == {"2": "UP"}
     wait_until(lambda: not http.statuses(name))
 

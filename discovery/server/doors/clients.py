@@ -1,5 +1,6 @@
 """The REST routes for providers and callers: register, renew, look up."""
 
+import asyncio
 import re
 from typing import Any
 
@@ -13,7 +14,6 @@ from discovery.server.doors.guard import json_response
 from discovery.server.doors.lookup import list_headers
 from discovery.server.doors.polls import Poll
 from discovery.server.doors.routes import INSTANCE, SERVICE, Call, Routes
-from discovery.server.state import decode_instance
 
 DEFAULT_TTL = 15.0
 
@@ -126,26 +126,26 @@ async def deregister(call: Call) -> None:
 @routes.add("GET", "/v1/prometheus")
 async def prometheus_targets(call: Call, query: Scrape) -> list[Targets]:
     """Targets for Prometheus' HTTP service discovery: every HTTP instance that has passed review."""
-    operations, groups = call.server.operations, []
+    operations, groups = call.server.operations, list[Targets]()
     for name in query.service or operations.names(call.caller, call.namespace):
-        for entry in operations.query(call.caller, call.namespace, name).entries.values():
-            instance = decode_instance(entry.shown)
-            if instance.scheme in ("http", "https") and instance.status not in (
-                Status.PENDING,
-                Status.REJECTED,
-            ):
-                facts = {
-                    "namespace": call.namespace,
-                    "service": name,
-                    "instance_id": instance.instance_id,
-                    "status": instance.status.value,
-                    **{
-                        f"metadata_{re.sub('[^A-Za-z0-9]', '_', key)}": text
-                        for key, text in instance.metadata.items()
-                    },
-                }
-                labels = {f"__meta_discovery_{key}": text for key, text in facts.items()}
-                groups.append(
-                    Targets([instance.address], {"service": name, "__scheme__": instance.scheme, **labels})
-                )
+        for entry in list(operations.query(call.caller, call.namespace, name).entries.values()):
+            reviewed = entry.status not in (Status.PENDING, Status.REJECTED)
+            if reviewed and (instance := entry.instance).scheme in ("http", "https"):
+                groups.append(_target(call.namespace, instance))
+                if len(groups) % 500 == 0:
+                    await asyncio.sleep(0)  # a large fleet must not hold up pushes
     return groups
+
+
+def _target(namespace: str, instance: ServiceInstance) -> Targets:
+    facts = {
+        "namespace": namespace,
+        "service": instance.service_id,
+        "instance_id": instance.instance_id,
+        "status": instance.status.value,
+    }
+    facts |= {f"metadata_{re.sub('[^A-Za-z0-9]', '_', key)}": text for key, text in instance.metadata.items()}
+    labels = {f"__meta_discovery_{key}": text for key, text in facts.items()}
+    return Targets(
+        [instance.address], {"service": instance.service_id, "__scheme__": instance.scheme, **labels}
+    )

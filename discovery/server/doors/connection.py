@@ -55,6 +55,7 @@ class Connection:
         self.behind: set[ServiceKey] = set()
         """Subscriptions whose pushes were skipped while the link was full."""
         self._door = door
+        self._new = True
         self._frames = Protocol(Side.SERVER, max_size=MAX_MESSAGE_BYTES)
         self._message = bytearray()
         self._requests: deque[Any] = deque()
@@ -70,6 +71,9 @@ class Connection:
                 if event.fin:  # type: ignore[union-attr]
                     self._requests += _parse(self._message)
                     self._message = bytearray()
+        if self._new and self._requests:
+            self._new = False
+            self._door.take_over(self)
         self._work()
         self._send_control_frames()
 

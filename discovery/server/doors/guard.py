@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
@@ -58,8 +59,9 @@ def identify(tokens: Tokens, headers: Mapping[str, str], address: str, token: st
     # A page can point its own name at this machine. It has no token, so only an open server is at risk.
     if not tokens.required and host and not is_loopback(_host_name(host)):
         raise AuthError(f"a server without tokens answers only as localhost, not as the Host {host!r:.100}")
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    return tokens.authenticate(token or (bearer.strip() if scheme.lower() == "bearer" else None), address)
+    # "Bearer" may be missing: Prometheus 2.42 leaves it out when it discovers targets.
+    bearer = re.sub(r"(?i)^bearer ", "", headers.get("authorization", "")).strip()
+    return tokens.authenticate(token or bearer, address)
 
 
 def _host_name(host: str) -> str:

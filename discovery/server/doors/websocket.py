@@ -32,7 +32,8 @@ DEAD_TICKS = 8
 
 class WebSocketDoor:
     def __init__(self, server: "Server") -> None:
-        self.connections: dict[object, Connection] = {}
+        self.connections: set[Connection] = set()
+        self._by_identity: dict[object, Connection] = {}
         self.pusher = Pusher(server.registry)
         self.requests = self.dropped = 0
         self._server, self._registry, self._operations = server, server.registry, server.operations
@@ -71,21 +72,28 @@ class WebSocketDoor:
         if not link.closed:
             holder = Holder("connection", request.query.get("name", "")[:MAX_NAME_LENGTH], caller.address)
             identity = (request.query.get("client") or object(), caller.digest, namespace)
-            if old := self.connections.get(identity):
-                # The client gave up on a link that looks alive from here. What that held is now this one's.
-                self._unsubscribe_all(old)
-                holder, old.holder = old.holder, holder
-                old.link.abort()
-            link.tenant = self.connections[identity] = Connection(
-                self, link, identity, caller, namespace, holder
-            )
+            link.tenant = connection = Connection(self, link, identity, caller, namespace, holder)
+            self.connections.add(connection)
             if self._registry.stale:
                 link.write(_health(True))
         await asyncio.Event().wait()  # aiohttp has no more to do, and cancels this when the socket closes
         return handshake
 
+    def take_over(self, connection: Connection) -> None:
+        """The client gave up on an earlier link that looks alive from here. What that held is now this one's.
+
+        It waits for the first request: after a pause, the backlog holds handshakes that were given up on too.
+        """
+        if old := self._by_identity.get(connection.identity):
+            self._unsubscribe_all(old)
+            connection.holder, old.holder = old.holder, connection.holder
+            old.link.abort()
+        self._by_identity[connection.identity] = connection
+
     def forget(self, connection: Connection) -> None:
-        del self.connections[connection.identity]
+        self.connections.remove(connection)
+        if self._by_identity.get(connection.identity) is connection:
+            del self._by_identity[connection.identity]
         self._unsubscribe_all(connection)
         self._registry.release(connection.holder)
 
@@ -109,20 +117,20 @@ class WebSocketDoor:
         return Reply(request.id, instances=instances)
 
     def _on_stale(self, event: StaleChanged) -> None:
-        for connection in self.connections.values():
+        for connection in self.connections:
             connection.link.write(_health(event.stale))
 
     def _on_dismissed(self, event: Dismissed) -> None:
-        for connection in list(self.connections.values()):
+        for connection in list(self.connections):
             connection.close(protocol.CLOSE_MOVE, "the server is shutting down")
 
     def _on_tokens(self, event: TokensChanged) -> None:
-        for connection in list(self.connections.values()):
+        for connection in list(self.connections):
             if not self._server.tokens.valid(connection.caller):
                 connection.close(WSCloseCode.POLICY_VIOLATION, "the token is no longer valid")
 
     async def _tick(self) -> None:
-        for connection in list(self.connections.values()):
+        for connection in list(self.connections):
             link = connection.link
             if link.silent >= DEAD_TICKS:
                 logger.info(
