@@ -73,10 +73,15 @@ class SignalChain:
         elif self.received is None:
             self.received, self._since = number, time.monotonic()
             _thread.start_new_thread(self._hold, (number, self._drain))
-        elif self._echoes and time.monotonic() < self._since + ECHO_SECONDS:
+        elif self._echoes and self._is_echo(number):
             self._echoes = False
         else:
             _thread.start_new_thread(self.hurry.set, ())
+
+    def _is_echo(self, number: int) -> bool:
+        """A master passes SIGINT on as another signal, and any other as itself."""
+        passed_on = number != signal.SIGINT and self.received in (number, signal.SIGINT)
+        return passed_on and time.monotonic() < self._since + ECHO_SECONDS
 
     def _hold(self, number: int, drain: Callable[[bool], object]) -> None:
         try:

@@ -127,6 +127,16 @@ def test_a_second_signal_skips_the_drain(launch, watcher, command):
     app.wait()
 
 
+def test_a_second_signal_to_a_group_skips_the_drain_and_the_masters_echo_does_not(launch, watcher):
+    app = watcher.wait_for(launch(SOLE_WORKER, DISCOVERY_DRAIN=600))
+    app.signal_group(signal.SIGTERM)
+    watcher.wait_until_gone(app)
+    time.sleep(0.3)
+    assert app.call().ok
+    app.signal_group(signal.SIGTERM)
+    assert app.wait(15) == 0
+
+
 def test_a_server_that_would_die_at_once_finishes_its_requests(launch, watcher):
     app = watcher.wait_for(launch(WAITRESS, DISCOVERY_DRAIN=0))
     with ThreadPoolExecutor() as pool:
