@@ -2,8 +2,6 @@
 
 import asyncio
 import random
-import socket
-import sys
 import time
 from collections.abc import Sequence
 
@@ -31,7 +29,6 @@ SETTLE_SECONDS = 1.4
 _ANNOUNCE_AGAIN = (0.25, 1.25)
 _GOODBYES, _GOODBYE_GAP = 3, 0.05
 _INTERFACE_SECONDS = 10.0
-_IP_MULTICAST_ALL = 49
 _QUERY, _PTR, _INTERNET = 0, 12, 1
 
 
@@ -51,9 +48,6 @@ class Station(RecordUpdateListener):
         await self.zeroconf.async_wait_for_start()
         if not self.zeroconf.engine.senders:
             raise OSError("no interface has such an address")
-        for reader in self.zeroconf.engine.readers if sys.platform == "linux" else ():
-            # Or Linux would deliver from every interface on which any program has joined the group.
-            reader.sock.setsockopt(socket.IPPROTO_IP, _IP_MULTICAST_ALL, 0)
 
     async def close(self) -> None:
         await self._network.async_close()

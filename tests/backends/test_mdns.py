@@ -158,18 +158,17 @@ def test_other_tools_can_browse_our_entries(there, name):
     assert (info.parsed_addresses(), info.port) == ([there.address], 8001)
 
 
-def test_an_interface_can_be_chosen(here, there, name, impatient):
+def test_an_entry_is_announced_only_on_the_chosen_interface(here, there, name):
     me = Registration(service_id=name, host=there.address, port=8001)
     with (
-        Discovery(f"mdns://{there.address}") as provider,
+        Discovery(f"mdns://{there.address}") as public,
+        Discovery("mdns://127.0.0.1") as private,
         Discovery(f"mdns://{here.address}") as caller,
-        Discovery("mdns://127.0.0.1") as deaf,
     ):
-        assert not hosts(deaf, name)
         with there.entered():
-            provider.registry.register(me)
-        wait_until(lambda: hosts(caller, name))
-        assert not hosts(deaf, name)
+            public.registry.register(me)
+            private.registry.register(me.replace(host="127.0.0.1"))
+        assert wait_until(lambda: hosts(caller, name)) == {there.address}
 
 
 def test_an_address_of_no_interface_is_an_error():
