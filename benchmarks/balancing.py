@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import itertools
+import random
 import socket
 import statistics
 import time
@@ -141,7 +142,8 @@ def call_seconds(kind, server="aiohttp", calls=2000):
             found = [], []
             for number in range(-100, calls):
                 hosts = f"127.0.0.1:{ports[number % 2]}", "orders"
-                for get, host, latencies in zip((direct, balanced), hosts, found, strict=True):
+                sides = list(zip((direct, balanced), hosts, found, strict=True))
+                for get, host, latencies in random.sample(sides, 2):  # going second has a cost of its own
                     url, began = f"http://{host}/items/{number}", time.perf_counter()
                     if asyncio.iscoroutine(result := get(url)):
                         await result
