@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from discovery.backend import Backend
 from discovery.cache.feeds import NamesFeed, ServiceFeed
+from discovery.cache.saver import Saver
 from discovery.cache.subscription import QueuedSubscription
 from discovery.errors import (
     AuthError,
@@ -29,7 +30,6 @@ logger = logging.getLogger("discovery.cache")
 
 PATIENCE_SECONDS = 1.0
 """How long a first lookup waits for the registry when there is a saved snapshot to fall back on."""
-SAVE_SECONDS = 0.2
 TIDY_SECONDS = 60.0
 
 
@@ -61,8 +61,7 @@ class CachedClient(DiscoveryClient, Subscription):
         self._inherited |= self._snapshots
         self._snapshots.clear()
         self._failing: dict[str, DiscoveryError] = {}
-        self._unsaved: dict[str, Snapshot] = {}
-        self._saving = threading.Lock()
+        self._saver = Saver(self._disk, self._scheduler) if self._disk else None
         self._tidying = False
         for service_id, subscriptions in self._subscriptions.items():
             for subscription in subscriptions:
@@ -151,7 +150,8 @@ class CachedClient(DiscoveryClient, Subscription):
         for subscription in subscriptions:
             subscription.close()
         self._snapshots.clear()
-        self._save()
+        if self._saver:
+            self._saver.flush()
 
     def _followers(self) -> list[ServiceFeed | NamesFeed]:
         return [*self._feeds.values(), *([self._names] if self._names else [])]
@@ -237,7 +237,8 @@ class CachedClient(DiscoveryClient, Subscription):
                 subscription.offer(snapshot)
         if not snapshot.stale:
             self._inherited.pop(snapshot.service_id, None)
-            self._plan_save(snapshot)
+        if self._saver:
+            self._saver.offer(snapshot)
 
     def _report(self, service_id: str, error: DiscoveryError | None) -> None:
         if isinstance(error, ValidationError) or self._closed:
@@ -271,30 +272,14 @@ class CachedClient(DiscoveryClient, Subscription):
             feed.stop()
         self._scheduler.call_later(jitter(TIDY_SECONDS), self._tidy)
 
-    # The disk, off the push path
-
     def _recall(self, service_id: str) -> Snapshot | None:
         return self._inherited.get(service_id) or (self._disk.load(service_id) if self._disk else None)
 
     def _confirm(self) -> None:
         """A quiet watch vouches for its snapshot, whose age on disk counts from now."""
         for snapshot in self._snapshots.values():
-            if snapshot.known and not snapshot.stale:
-                self._plan_save(snapshot)
-
-    def _plan_save(self, snapshot: Snapshot) -> None:
-        if self._disk:
-            if not self._unsaved:
-                self._scheduler.call_later(SAVE_SECONDS, self._save)
-            self._unsaved[snapshot.service_id] = snapshot
-
-    def _save(self) -> None:
-        with self._saving:
-            with self._lock:
-                unsaved, self._unsaved = self._unsaved, {}
-            for snapshot in unsaved.values():
-                if self._disk:
-                    self._disk.save(snapshot)
+            if self._saver and snapshot.known and not snapshot.stale:
+                self._saver.offer(snapshot)
 
 
 def _is_name(service_id: object) -> bool:

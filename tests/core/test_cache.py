@@ -17,7 +17,7 @@ from discovery import (
     Status,
     ValidationError,
 )
-from discovery.cache import client, follower
+from discovery.cache import client, follower, saver
 from discovery.cache.state import ServiceState
 from tests.core.manual import ManualBackend, instance
 from tests.support import wait_until
@@ -221,6 +221,15 @@ class TestOnDisk:
             "random",
         )
         assert stat.S_IMODE(saved.stat().st_mode) == 0o600
+
+    def test_the_start_of_an_outage_saves_the_last_list_at_once(self, saved, monkeypatch):
+        monkeypatch.setattr(saver, "SOON_SECONDS", 3600)
+        backend = ManualBackend("manual://a").holding(1, 2)
+        with Discovery(backend) as discovery:
+            ports(discovery)
+            backend.error = DOWN
+            backend.sink().fail(DOWN)
+            wait_until(lambda: len(self.cold_start().instances) == 2)
 
     def test_a_working_registry_is_believed_over_it(self):
         assert self.cold_start(error=None).instances == ()
