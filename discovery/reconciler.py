@@ -207,6 +207,8 @@ class Reconciler(ServiceRegistry):
             for key, registration in batch.items():
                 if key not in before:
                     self._forget([registration])
+                    if not registration.ephemeral:  # it may have been there before this process was
+                        del self._leaving[key]
                 elif entry := self._entries.get(key):
                     self._entries[key] = entry._replace(registration=before[key].registration)
 

@@ -6,6 +6,7 @@ from discovery import (
     ClosedError,
     Discovery,
     NotRegisteredError,
+    Registration,
     RegistryUnavailableError,
     Status,
     ValidationError,
@@ -56,6 +57,18 @@ def test_a_register_that_raised_is_undone_even_if_it_landed(backend, registry):
     backend.entries = {changed.key: changed, new.key: new}
     backend.error = None
     wait_until(lambda: backend.entries == {ME.key: ME})
+
+
+def test_a_failed_register_does_not_remove_a_persistent_entry_that_was_there(backend, registry):
+    class Persistent(Registration, frozen=True, kw_only=True):
+        ephemeral = False
+
+    backend.holding(1).error = DOWN
+    with pytest.raises(RegistryUnavailableError):
+        registry.register(Persistent(service_id=ME.service_id, host=ME.host, port=ME.port))
+    backend.error = None
+    registry.close()
+    assert backend.entries == {ME.key: ME}
 
 
 def test_keep_trying_outlasts_an_outage(backend, registry):
