@@ -94,6 +94,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory() as folder, running() as start_first, running() as start:
         os.environ["DISCOVERY_CACHE_DIR"] = folder
+        os.environ["DISCOVERY_ADVERTISE_HOST"] = "127.0.0.1"  # a remote registry takes it only if told to
         if not os.environ.get("DISCOVERY_URL"):
             start_registry(start_first, os.path.join(folder, "registry"))
         with Discovery() as discovery, LoadBalancedSession(discovery) as session:
