@@ -18,9 +18,10 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 interop: .venv/dev.stamp
-	$(BIN)/pytest interop $(ARGS)
+	$(BIN)/pytest interop -n 3 $(ARGS)
 
 bench: .venv/dev.stamp .venv/bench.stamp
+	.ci/install-nacos --release
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/dev.stamp
