@@ -20,7 +20,7 @@ from websockets.uri import WebSocketURI
 from discovery.protocol import CLOSE_MOVE, MAX_BUNDLE, MAX_BUNDLE_BYTES, Problem
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_CHUNK = 256 * 1024
+_CHUNK = 64 * 1024  # a larger buffer would be mapped and unmapped for each read
 
 
 class Wire:

@@ -89,7 +89,9 @@ class Database:
     async def transact(self, change: Callable[[Transaction], T]) -> T:
         """Run `change` and commit what it wrote; again if another node got in between."""
         # A caller that goes away must not part a commit from its arrival in memory.
-        return await asyncio.shield(self._transact(change))
+        task = asyncio.create_task(self._transact(change))
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to ask
+        return await asyncio.shield(task)
 
     async def _transact(self, change: Callable[[Transaction], T]) -> T:
         assert self._store

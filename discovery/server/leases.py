@@ -55,3 +55,5 @@ class Leases:
     def _forget(self, key: LeaseKey) -> None:
         if lease := self._leases.pop(key, None):
             self._due[lease[1]].remove(key)
+            if not self._due[lease[1]]:
+                del self._due[lease[1]]
