@@ -64,9 +64,6 @@ class Cluster(Part):
         server.every(TICK, self._tick)
         server.every(HEARTBEAT, self._ask_missing_nodes)
 
-    async def start(self) -> None:
-        self._work.set()
-
     async def hand_over(self) -> None:
         """Write what is pending. The lease stays, and keeps the instances listed while their owners move."""
         if self._id in self._nodes.members and not self._session.stale:
@@ -144,6 +141,8 @@ class Cluster(Part):
     async def _tick(self) -> None:
         self.server.registry.set_stale(self._session.stale)
         self._instances.tick()
+        if self._state == "joining":  # the server is ready now, which `_publish` has yet to report
+            self._work.set()
         if (shown := [(node.report, node.state) for node in self._nodes.members.values()]) != self._shown:
             self._shown = shown
             self.server.registry.touch()
