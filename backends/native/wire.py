@@ -14,6 +14,7 @@ from collections import deque
 import msgspec
 from websockets.client import ClientProtocol
 from websockets.frames import DATA_OPCODES, Frame
+from websockets.http11 import Response
 from websockets.protocol import State
 from websockets.uri import WebSocketURI
 
@@ -59,8 +60,9 @@ class Wire:
                 )
             protocol.receive_data(data)
         if protocol.handshake_exc:
-            with contextlib.suppress(msgspec.DecodeError, IndexError, AttributeError):
-                raise msgspec.json.decode(getattr(events[0], "body"), type=Problem).to_error()  # noqa: B009
+            if events and isinstance(response := events[0], Response):
+                with contextlib.suppress(msgspec.DecodeError):
+                    raise msgspec.json.decode(response.body or b"", type=Problem).to_error()
             raise ConnectionError(f"what answers is not a native registry ({protocol.handshake_exc})")
         self._early = [event for event in events if isinstance(event, Frame)]
         link.setblocking(False)

@@ -168,7 +168,7 @@ def test_a_token_works_under_any_host_but_not_from_a_foreign_page(guarded):
 
 def test_a_bind_that_is_not_known_as_loopback_gets_an_admin_token():
     # A short form of 127.0.0.1 that only the resolver knows, so the test exposes nothing.
-    with Server("--host", "127.1") as server:
+    with Server("--host", "127.1", env={"DISCOVERY_SERVER_READ_TOKEN": TOKENS["read"]}) as server:
         file = server.folder / "admin-token"
         token = file.read_text().strip()
         assert stat.S_IMODE(file.stat().st_mode) == 0o600

@@ -14,9 +14,6 @@ from discovery.server.tokens import TokensChanged
 if TYPE_CHECKING:
     from discovery.server.app import Server
 
-INDEX_HEADER = "X-Discovery-Index"
-STALE_HEADER = "X-Discovery-Stale"
-
 _MAX_REQUEST_BYTES = 2048
 _MAX_REMEMBERED = 4096
 _REQUEST = re.compile(
@@ -33,7 +30,10 @@ def http_response(status: bytes, body: bytes, headers: bytes = b"") -> bytes:
 
 
 def list_headers(registry: Registry, service: Service) -> dict[str, str]:
-    return {INDEX_HEADER: str(service.revision), STALE_HEADER: "true" if registry.stale else "false"}
+    return {
+        "X-Discovery-Index": str(service.revision),
+        "X-Discovery-Stale": "true" if registry.stale else "false",
+    }
 
 
 class Lookups:

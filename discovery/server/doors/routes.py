@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 
 SERVICE = "/v1/services/{name}"
 INSTANCE = SERVICE + "/instances/{id}"
-
-T = TypeVar("T")
+MAX_IMPORT_BYTES = 256 * 1024 * 1024
 
 
 class Call(NamedTuple):
@@ -68,9 +67,6 @@ class Route(NamedTuple):
             return json_response({} if result is None else result)
 
         server.app.router.add_route(self.method, self.path.replace("}", ":[^/]+}"), handler)
-
-
-MAX_IMPORT_BYTES = 256 * 1024 * 1024
 
 
 class Routes(list[Route]):
