@@ -75,8 +75,11 @@ class Entry:
         self._wanted = (), False
         if self._sent or (wanted and healthy):
             started, done = time.monotonic(), threading.Event()
-            self._scheduler.call_soon(self._write)
-            self._scheduler.call_soon(done.set)
+            try:
+                self._scheduler.call_soon(self._write)
+                self._scheduler.call_soon(done.set)
+            except RuntimeError:  # Python 3.12 starts no thread at exit; closing the registry deregisters
+                return 0.0
             # Callers hear of it only after the registry has. If it is silent, they will hear nothing.
             since = time.monotonic() if done.wait(ACKNOWLEDGE_SECONDS) else started
             self._quiet_at = since + drain_seconds(self._discovery)

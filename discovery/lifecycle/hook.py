@@ -15,7 +15,7 @@ from discovery.backend import Backend
 from discovery.facade import Discovery
 from discovery.lifecycle import defaults, ports, servers
 from discovery.lifecycle.auto import AbstractAutoServiceRegistration
-from discovery.lifecycle.entry import Holder
+from discovery.lifecycle.entry import Holder, drain_seconds
 from discovery.lifecycle.events import EventListener
 from discovery.lifecycle.health import Health, HealthCheck
 from discovery.lifecycle.keeper import wire
@@ -28,6 +28,8 @@ logger = logging.getLogger("discovery")
 
 FINISH_SECONDS = 30.0
 """How long requests may run on after the drain, under a server that would not wait for them."""
+SPARE_SECONDS = 3.0
+"""What a drain leaves of the server's graceful timeout, for the last requests and the app's shutdown."""
 
 _hooks: "weakref.WeakSet[Hook]" = weakref.WeakSet()
 
@@ -143,6 +145,10 @@ class Hook(AbstractAutoServiceRegistration):
             return None  # the app's own port is yet to come
         return ports.describe(self.settings, listeners, tls=self._server.tls, factory=self._factory)
 
+    @property
+    def _longest_drain(self) -> float:
+        return max(self._server.grace - SPARE_SECONDS, self._server.grace * 0.7)
+
     def _check_once(self) -> None:
         # A worker that replaces another during an outage must not bring a running server down.
         if self.settings.fail_fast and not self._checked and not wire.is_kept(os.getppid()):
@@ -175,6 +181,12 @@ class Hook(AbstractAutoServiceRegistration):
         if self._has_lifespan or self._is_served_by(server):
             self.start(wait=False)
             server.on_chained()
+            if drain_seconds(self.discovery) > self._longest_drain and wire.RUN_SOCKET not in os.environ:
+                logger.warning(
+                    "the drain will be cut to %g s: raise the server's graceful timeout above %g s",
+                    self._longest_drain,
+                    drain_seconds(self.discovery) + SPARE_SECONDS,
+                )
         elif not any(
             hook.settings.name == self.settings.name and hook._is_served_by(server) for hook in _hooks
         ):
@@ -204,7 +216,7 @@ class Hook(AbstractAutoServiceRegistration):
 
     def _on_signal(self, run: Run, fatal: bool) -> None:
         self._server.on_drain()
-        run.leave(drain=True)
+        run.leave(drain=True, within=self._longest_drain)
         if fatal:
             deadline = time.monotonic() + FINISH_SECONDS
             while self.requests and time.monotonic() < deadline and not run.signals.hurry.wait(0.01):

@@ -66,7 +66,8 @@ class Run:
         self.signals = self._owner._chain(lambda fatal: self._owner._on_signal(self, fatal))
         self._thread.start()
 
-    def leave(self, *, drain: bool) -> None:
+    def leave(self, *, drain: bool, within: float = float("inf")) -> None:
+        deadline = time.monotonic() + within
         if drain and threading.current_thread() is not self._thread:
             self._located.wait(2)  # the worker before this one may have left an entry to remove
         with self._lock:
@@ -81,7 +82,7 @@ class Run:
                 if record := self.announced:
                     self.announced = None
                     self._publish(events.InstanceDeregisteredEvent(record))
-        if drain and (seconds := self._quiet_at - time.monotonic()) > 0:
+        if drain and (seconds := min(self._quiet_at, deadline) - time.monotonic()) > 0:
             logger.info("draining for %.1f s", seconds)
             self.signals.hurry.wait(seconds)
 

@@ -137,6 +137,13 @@ def test_a_second_signal_to_a_group_skips_the_drain_and_the_masters_echo_does_no
     assert app.wait(15) == 0
 
 
+def test_a_drain_is_cut_to_fit_gunicorns_graceful_timeout(launch, watcher):
+    app = launch(f"{GUNICORN} --graceful-timeout 5 flask_app:app", DISCOVERY_DRAIN=600)
+    watcher.wait_for(app).wait_for_output("will be cut to 3.5 s")
+    app.signal(signal.SIGTERM)
+    assert (app.wait(), "Worker exiting" in app.output) == (0, True)
+
+
 def test_a_server_that_would_die_at_once_finishes_its_requests(launch, watcher):
     app = watcher.wait_for(launch(WAITRESS, DISCOVERY_DRAIN=0))
     with ThreadPoolExecutor() as pool:

@@ -20,6 +20,8 @@ class Server:
     """Those that stop this process, and can be held back."""
     loop: "AbstractEventLoop | None" = None
     tls = False
+    grace = float("inf")
+    """Seconds after a stop signal at which its master kills this process."""
 
     def listeners(self) -> list[Bound] | None:
         """None until it serves; empty if it does so on no TCP port."""

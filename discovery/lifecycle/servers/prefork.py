@@ -26,6 +26,7 @@ class Gunicorn(Server):
         self._uvicorn = find_uvicorn(Stack())
         self.loop = running_loop()
         self.tls = bool(worker.cfg.is_ssl)
+        self.grace = worker.cfg.graceful_timeout
         # SIGINT to the master reaches its workers as SIGQUIT.
         self.signals = (*STOP_SIGNALS, signal.SIGQUIT)
         names = [each.getsockname() for each in worker.sockets]
