@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
+from discovery.backend import Backend
 from discovery.errors import ConfigurationError
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
@@ -24,9 +25,10 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose_address(settings: Settings, bound: Sequence[str] = ()) -> Choice:
+def choose_address(settings: Settings, bound: Sequence[str] = (), backend: Backend | None = None) -> Choice:
     """The host to advertise for a server that listens on the `bound` addresses; on all, if none is given.
 
+    `backend` knows its registry's hosts even where the URL leaves them to the registry's own variables.
     Raises `ConfigurationError`, naming the setting that helps, if callers could not use any.
     """
     if settings.advertise_host:
@@ -39,7 +41,7 @@ def choose_address(settings: Settings, bound: Sequence[str] = ()) -> Choice:
         if not (address.is_unspecified or address.is_loopback):
             return Choice(str(address), "the server is bound to it")
 
-    remote = dict(_remote_registries(settings))
+    remote = dict(_remote_registries(_urls(settings, backend)))
     for name, targets in remote.items():
         for target in sorted(targets, key=lambda target: target.version):
             if target.version in versions and (source := _route_to(target)):
@@ -88,13 +90,20 @@ def _as_asked(settings: Settings, bound: list[Address], versions: Sequence[int])
     raise ConfigurationError(f"no address that the server listens on matches {asked}; there are: {listed}")
 
 
-def _remote_registries(settings: Settings) -> Iterator[tuple[str, list[Address]]]:
+def _urls(settings: Settings, backend: Backend | None) -> list[RegistryUrl]:
+    if backend is None:
+        return [RegistryUrl.parse(text, settings) for text in settings.url]
+    return [link.backend.url for link in getattr(backend, "links", ())] or [backend.url]
+
+
+def _remote_registries(urls: Sequence[RegistryUrl]) -> Iterator[tuple[str, list[Address]]]:
     """The registries that other machines use, each with the addresses that it has now."""
-    for text in settings.url:
-        url = RegistryUrl.parse(text, settings)
-        if url.scheme == "mdns" and any(not address.is_loopback for _, address in _interfaces()):
-            yield str(url), []
-        if url.scheme in ("memory", "static", "dns", "mdns"):
+    for url in urls:
+        if url.scheme in ("memory", "static", "dns"):
+            continue
+        if url.scheme == "mdns" and not url.hosts:  # it announces on every interface
+            if any(not address.is_loopback for _, address in _interfaces()):
+                yield str(url), []
             continue
         addresses = [_resolve(host) for host, _ in url.hosts]
         distant = [address for each in addresses for address in each if not _is_local(address)]

@@ -234,4 +234,6 @@ class AutoServiceRegistration(AbstractAutoServiceRegistration):
             for each in ports.listening(descendants=True)
             if each.port == self._port or (self._port is None and each.port != self.settings.management_port)
         ]
-        return ports.describe(self.settings, listeners, factory=self._factory) if listeners else None
+        if not listeners:
+            return None
+        return ports.describe(self.settings, self.discovery.backend, listeners, factory=self._factory)

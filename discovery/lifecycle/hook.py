@@ -143,7 +143,9 @@ class Hook(AbstractAutoServiceRegistration):
         only_management = {each.port for each in listeners} == {self.settings.management_port}
         if only_management and isinstance(self._server, servers.Embedded):
             return None  # the app's own port is yet to come
-        return ports.describe(self.settings, listeners, tls=self._server.tls, factory=self._factory)
+        return ports.describe(
+            self.settings, self.discovery.backend, listeners, tls=self._server.tls, factory=self._factory
+        )
 
     @property
     def _longest_drain(self) -> float:

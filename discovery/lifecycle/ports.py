@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
+from discovery.backend import Backend
 from discovery.errors import ConfigurationError
 from discovery.lifecycle.address import choose_address
 from discovery.model import Registration
@@ -84,6 +85,7 @@ def choose_port(settings: Settings, listeners: Sequence[Bound]) -> tuple[int, li
 
 def describe(
     settings: Settings,
+    backend: Backend,
     listeners: Sequence[Bound],
     *,
     tls: bool = False,
@@ -95,7 +97,7 @@ def describe(
     # Whether `::` takes IPv4 as well is up to the server.
     if hosts == ["::"] and connects(("127.0.0.1", own[0].port)):
         hosts.append("0.0.0.0")
-    host, reason = choose_address(settings, hosts)
+    host, reason = choose_address(settings, hosts, backend)
     logger.info("advertising %s for %r, since %s", host, settings.name, reason)
     # What a proxy in front speaks is not known here.
     secure = settings.secure or (tls and any(each.port == port for each in own))

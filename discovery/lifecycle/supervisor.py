@@ -190,7 +190,7 @@ class Supervisor:
             port, own = ports.choose_port(settings, listeners)
             if len({each.port for each in own}) > 1:
                 own = []  # behind a proxy, with no telling which is the app's
-            record = ports.describe(settings, listeners)
+            record = ports.describe(settings, self._discovery.backend, listeners)
             management = management_record(record, settings.management_port)
         except DiscoveryError as error:
             # A hook knows which port is the app's, and speaks for itself.

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from discovery import ConfigurationError, config
+from discovery import ConfigurationError, Discovery, config
 from discovery.lifecycle.address import choose_address
 from tests.support.namespaces import Lan, Namespace
 
@@ -43,6 +43,7 @@ def choose(host, url, bound=(), **settings):
         ("native://127.0.1.1", [], {}, "10.77.0.1", "default route"),
         ("mdns://", [], {}, "10.77.0.1", "default route"),
         (LOCAL, ["127.0.0.1"], {}, "127.0.0.1", "on this machine"),
+        ("mdns://127.0.0.1", ["127.0.0.1"], {}, "127.0.0.1", "on this machine"),
         ("native://localhost", ["::1"], {}, "::1", "on this machine"),
         ("native://[fd00::1]", [], {}, "fd00::7", "routes to the registry"),
         ("native://[fd00::1]", ["0.0.0.0"], {}, "10.77.0.1", "default route"),
@@ -83,6 +84,13 @@ def test_a_registry_that_has_no_name_yet_counts_as_remote(host, monkeypatch):
     assert choose(host, "native://registry", ["0.0.0.0"]).host == "10.77.0.1"
     with pytest.raises(ConfigurationError, match="loopback"):
         choose(host, "native://registry", ["127.0.0.1"])
+
+
+@pytest.mark.parametrize("url", ["consul://", ["memory://", "consul://"]])
+def test_a_registry_named_only_by_its_own_variable_counts_as_remote(host, monkeypatch, url):
+    monkeypatch.setenv("CONSUL_HTTP_ADDR", "10.77.0.200:8500")
+    with host.entered(), Discovery(url) as discovery, pytest.raises(ConfigurationError, match="loopback"):
+        choose_address(discovery.settings, ["127.0.0.1"], discovery.backend)
 
 
 def test_loopback_is_chosen_for_a_wildcard_only_when_there_is_no_other():
