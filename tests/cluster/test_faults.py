@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from discovery import Registration
 from discovery.errors import RegistryUnavailableError
 from discovery.server.cluster.timing import GRACE, LEASE, SETTLE
 from tests.cluster.fleet import Fleet, random_faults
@@ -33,12 +34,17 @@ def test_killing_two_nodes():
 
 def test_restarting_all_nodes_in_turn():
     with Fleet() as fleet:
+        # It stands for a Nacos client that is slow to register again.
+        slow = fleet.cluster.nacos_client(fleet.cluster.nodes[0])
+        slow.registry.register(Registration(service_id="slow", host="h", port=9))
         for node in fleet.cluster:
             stranded = fleet.add_owner(node)
             fleet.agree()
             with fleet.stopped(node):
                 fleet.remove_owner(stranded)
+                slow.close()
             fleet.cluster.wait_until_whole()
+            assert node.listed("slow")
         fleet.assert_unharmed()
 
 

@@ -24,7 +24,7 @@ from discovery.server.state import Entry, Holder, Registry, decode_instance
 from .leases import SharedLeases
 from .nodes import Nodes
 from .replica import Change
-from .timing import GRACE, LEASE, OFFER, SETTLE
+from .timing import GRACE, LEASE, NACOS_GRACE, OFFER, SETTLE
 
 # Every node has these by itself.
 _NOT_SHARED = ("peer", "mirror", "persistent")
@@ -92,8 +92,9 @@ class Instances:
         """Keys to look at. True: a client wrote it here, which takes it from any other node."""
         self._writing: dict[Key, bool] = {}
         self._doomed: dict[Key, int] = {}
-        """Deregistered here while still under this other node's lease."""
+        """Under this other node's lease, yet this node's to remove: deregistered here, or inherited."""
         self._offers: dict[Key, tuple[Claim, float]] = {}
+        """With the time at which each ends."""
         self._orphans: dict[Key, Stored] = {}
         self._orphaned_at: dict[tuple[int, str], float] = {}
         """By owner and door."""
@@ -134,7 +135,8 @@ class Instances:
             if not event.explicit and (on_lease or not self._contact.settled or self._has_rival(stored)):
                 claim = self._claim(key, entry, event.holder)
                 claim.offered, claim.ttl = True, claim.ttl or (stored.ttl if stored and on_lease else 0.0)
-                self._offers[key] = claim, self._clock()
+                slow = claim.door == "nacos" and not self._contact.settled
+                self._offers[key] = claim, self._clock() + (NACOS_GRACE if slow else OFFER)
                 if entry not in self._peer.entries:
                     shown[key] = decode_instance(claim.instance)
             elif not elsewhere or self._is_claimed(key) or (on_lease and elsewhere.ttl):
@@ -157,6 +159,16 @@ class Instances:
         record = entry and entry.record_of(self._peer)
         return (decode_instance(record), stored.ttl) if stored and stored.ttl and record else None
 
+    def inherit(self, predecessor: int) -> None:
+        """Offer a dead node's Nacos instances, so that nodes which join during their long wait list them."""
+        for key, stored in self._stored.items():
+            if (stored.owner, stored.door) != (predecessor, "nacos") or self._own_claim(key):
+                continue
+            if entry := self._entry(key):
+                claim = Claim(msgspec.Raw(entry.record), stored.door, offered=True)
+                self._offers[key], self._doomed[key] = (claim, self._clock() + NACOS_GRACE), predecessor
+                self._mark(key)
+
     # Writing
 
     def plan(self, limit: int) -> list[Write]:
@@ -177,8 +189,10 @@ class Instances:
         value = _encode(claim)
         if stored and stored.owner == self._id:
             needed = stored.digest != hash(value)
+        elif claim.offered:
+            needed = key in self._doomed
         else:
-            needed = not claim.offered and (claimed or not stored or stored.offered)
+            needed = claimed or not stored or stored.offered
         return Write(_encode(key), value, self._id) if needed else None
 
     def done(self, failed: bool) -> None:
@@ -286,7 +300,8 @@ class Instances:
             self._orphaned_at = dict.fromkeys(self._orphaned_at, now)
         if not self._contact.settled:
             return
-        gone = [key for key, (_, since) in self._offers.items() if now - since > OFFER]
+        patience = 0 if self._nodes.all_heard else GRACE
+        gone = [key for key, (_, end) in self._offers.items() if now > end + patience]
         for key in gone:
             del self._offers[key]
             self._mark(key)
@@ -299,10 +314,11 @@ class Instances:
 
     def _orphans_due(self, owner: int, door: str) -> float:
         since, back = self._orphaned_at[owner, door], self._nodes.back_since(owner)
+        grace = NACOS_GRACE if door == "nacos" else GRACE
         if back is None:
-            return since + GRACE
+            return since + grace
         # The SDK registers again at once; other clients do so on timers of their own.
-        return max(since, back) + (SETTLE if door == "connection" else GRACE)
+        return max(since, back) + (SETTLE if door == "connection" and self._nodes.all_heard else grace)
 
     def _is_elsewhere(self, key: Key) -> bool:
         stored = self._stored.get(key) or self._orphans.get(key)

@@ -17,9 +17,9 @@ from prometheus_client.registry import Collector
 from discovery.errors import DiscoveryError
 from discovery.server.part import Part
 
-from .etcd import delete_if_leased, put
+from .etcd import Message, delete_if_leased, put
 from .history import History
-from .instances import Instances
+from .instances import Instances, Write
 from .nodes import Node, Nodes, Report
 from .options import EtcdOptions, advertised_address
 from .session import Session
@@ -83,30 +83,31 @@ class Cluster(Part):
             await self._write_report()
         if not self._replaced_predecessors:  # only once, or two nodes given one address would take turns
             for predecessor in self._nodes.predecessors(self._report()):
+                self._instances.inherit(predecessor)
+                await self._write_instances()
                 await self._session.etcd.revoke(predecessor)
             self._replaced_predecessors = True
         while True:
             self._work.clear()
-            while self._instances.backlog:
-                await self._write_instances()
+            await self._write_instances()
             if self._state == "joining" and not self.server.registry.refusal:
                 self._state = "serving"
                 await self._write_report()
             await self._work.wait()
 
     async def _write_instances(self) -> None:
-        failed, prefix = True, self._prefix
-        try:
-            if writes := self._instances.plan(WRITES_PER_ROUND):
-                await self._replica.write(
-                    put(prefix + each.key, each.value, each.owner)
-                    if each.value
-                    else delete_if_leased(prefix + each.key, each.owner)
-                    for each in writes
-                )
-            failed = False
-        finally:
-            self._instances.done(failed)
+        while self._instances.backlog:
+            failed = True
+            try:
+                if writes := self._instances.plan(WRITES_PER_ROUND):
+                    await self._replica.write(map(self._operation, writes))
+                failed = False
+            finally:
+                self._instances.done(failed)
+
+    def _operation(self, write: Write) -> Message:
+        key = self._prefix + write.key
+        return put(key, write.value, write.owner) if write.value else delete_if_leased(key, write.owner)
 
     async def _watch_nodes(self) -> None:
         while True:

@@ -10,7 +10,7 @@ import msgspec
 from discovery.backend import skip_record
 
 from .replica import Change
-from .timing import STALE_AFTER
+from .timing import HEARTBEAT, STALE_AFTER
 
 logger = logging.getLogger("discovery.cluster")
 
@@ -79,6 +79,11 @@ class Nodes:
 
     def is_serving(self, node_id: int) -> bool:
         return node_id in self.members and self.members[node_id].state == "serving"
+
+    @property
+    def all_heard(self) -> bool:
+        """Otherwise, a client may have moved to a node that cannot say so."""
+        return all(node.silence <= HEARTBEAT or node.state == "left" for node in self.members.values())
 
     def back_since(self, node_id: int) -> float | None:
         """Since when a node, or the process that took its place, serves again.

@@ -10,6 +10,8 @@ GRACE = 10.0
 """The other nodes then keep its instances for this much longer, since the fault may have been etcd's."""
 SETTLE = 3.0
 """After a node or etcd has come back, the time that clients and other nodes get to claim their instances."""
+NACOS_GRACE = 35.0
+"""Nacos' official Python client reconnects at once, but registers again only on a timer of 30 s."""
 OFFER = 1.0
 """An instance that another node may also hold is offered to it for this long before it is deleted."""
 VERIFY = 60.0
