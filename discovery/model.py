@@ -46,7 +46,7 @@ class Status(enum.StrEnum):
         raise ValidationError(f"status must be one of {', '.join(cls)}; got {value!r:.80}")
 
 
-class ServiceInstance(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+class ServiceInstance(msgspec.Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """One address at which a service answers. A malformed one raises `ValidationError`."""
 
     service_id: str

@@ -21,13 +21,8 @@ from discovery.server.rules import NO_OVERRIDE, NO_RULES, Override, ServiceRules
 ServiceKey = tuple[str, str]
 """A namespace and a service's name."""
 
-_encode = msgspec.json.Encoder().encode
+encode_instance = msgspec.json.Encoder().encode
 decode_instance = msgspec.json.Decoder(ServiceInstance).decode
-
-
-def encode_instance(instance: ServiceInstance) -> bytes:
-    """The JSON of `to_dict`, for an instance with no fields beyond the portable ones."""
-    return b'%b,"uri":%b}' % (_encode(instance)[:-1], _encode(instance.uri))
 
 
 def json_list(items: Iterable[bytes]) -> bytes:
@@ -59,11 +54,19 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     """That of `shown`."""
     claims: dict[Holder, bytes] | None = None
     """Each holder's record, oldest holder first, while there are several."""
+    _in_full: bytes | None = None
 
     @property
     def instance(self) -> ServiceInstance:
         """As callers see it."""
         return decode_instance(self.shown)
+
+    @property
+    def in_full(self) -> bytes:
+        """`shown` with its defaults and `uri`. Only a service that is read over REST pays for keeping it."""
+        if self._in_full is None:
+            self._in_full = encode_instance(self.instance.to_dict())
+        return self._in_full
 
     def record_of(self, holder: Holder) -> bytes | None:
         if self not in holder.entries:
@@ -95,7 +98,7 @@ class Service:
         self.forget_views()
 
     def forget_views(self) -> None:
-        self._lists: dict[bool, bytes] = {}
+        self._lists: dict[bool | None, bytes] = {}
         self._statuses: dict[Status, int] | None = None
 
     @property
@@ -105,11 +108,19 @@ class Service:
             self._statuses = dict(Counter(entry.status for entry in self.entries.values()))
         return self._statuses
 
-    def encoded(self, *, everything: bool) -> bytes:
-        """The JSON list of its instances: of every status, or those that may be called."""
+    def encoded(self) -> bytes:
+        """The JSON list of its instances of every status, as they are kept."""
+        if None not in self._lists:
+            self._lists[None] = json_list([each.shown for each in self.entries.values()])
+        return self._lists[None]
+
+    def encoded_in_full(self, *, everything: bool) -> bytes:
+        """The JSON list with every field: of every status, or those that may be called."""
         if everything not in self._lists:
-            shown = [each.shown for each in self.entries.values() if everything or each.status is Status.UP]
-            self._lists[everything] = json_list(shown)
+            entries = self.entries.values()
+            self._lists[everything] = json_list(
+                [e.in_full for e in entries if everything or e.status is Status.UP]
+            )
         return self._lists[everything]
 
 
@@ -295,6 +306,7 @@ class Registry:
                 break
         shown = encode_instance(instance)
         entry.shown, entry.status = entry.record if shown == entry.record else shown, instance.status
+        entry._in_full = None
         return shown != before
 
     def _announce(self, changes: dict[Service, list[str]], flipped: list[Service]) -> None:

@@ -26,7 +26,7 @@ def test_the_list_and_its_deltas_match_the_model(steps):
     def follow(event):
         for key in event.ids:
             entry = event.service.entries.get(key)
-            followed[key] = entry and json.loads(entry.shown)
+            followed[key] = entry and entry.instance.to_dict()
 
     registry.bus.on(InstancesChanged, follow)
     for action, number, keys, port in steps:
@@ -55,7 +55,7 @@ def test_the_list_and_its_deltas_match_the_model(steps):
             for key, held in claims.items()
             if held
         }
-        listed = json.loads(registry.service("n", "s").encoded(everything=True))
+        listed = json.loads(registry.service("n", "s").encoded_in_full(everything=True))
         assert {each["instance_id"]: each for each in listed} == expected
         assert {key: each for key, each in followed.items() if each} == expected
         assert bool(registry.services) == bool(expected or drained)

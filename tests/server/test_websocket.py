@@ -4,7 +4,7 @@ import socket
 import sys
 
 import pytest
-from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.exceptions import ConnectionClosed
 
 from discovery.protocol import MAX_BATCH, MAX_MESSAGE_BYTES
 from tests.server.support import Http, Socket, path, record
@@ -148,9 +148,9 @@ def test_the_limits_of_a_connection_and_an_address(name):
             client.do("subscribe", service=name)
         assert "2 registrations" in client.ask("publish", instances=[record(name, 3)])["error"]["message"]
         assert "1 subscriptions" in client.ask("subscribe", service="other")["error"]["message"]
-        with Socket(server), pytest.raises(InvalidStatus) as refusal:
-            Socket(server)
-        assert b"2 connections from one address" in refusal.value.response.body
+        with Socket(server):
+            refusal = Http(server).send("GET", "/healthz")
+        assert (refusal.status_code, "2 connections from one address" in refusal.text) == (503, True)
         wait_until(lambda: Http(server).send("GET", "/healthz").ok)
 
 

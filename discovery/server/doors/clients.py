@@ -86,7 +86,7 @@ async def look_up(call: Call, query: Lookup) -> web.Response:
         server.tokens.confirm(call.caller)
         service = server.registry.service(*service.key)
     return json_response(
-        service.encoded(everything=query.all), headers=list_headers(server.registry, service)
+        service.encoded_in_full(everything=query.all), headers=list_headers(server.registry, service)
     )
 
 

@@ -55,7 +55,7 @@ class Lookups:
             service.revision,
             b"true" if registry.stale else b"false",
         )
-        return http_response(b"200 OK", service.encoded(everything=asked[2]), headers)
+        return http_response(b"200 OK", service.encoded_in_full(everything=asked[2]), headers)
 
     def _allow(self, data: bytes) -> tuple[str, str, bool] | None:
         if not (match := _REQUEST(data)):

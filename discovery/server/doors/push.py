@@ -158,7 +158,7 @@ class Pusher:
         service = registry.service(*topic.key)
         entries = service.entries
         if full:
-            changed, removed = service.encoded(everything=True), []
+            changed, removed = service.encoded(), []
         else:
             changed = json_list([entries[key].shown for key in topic.changed if key in entries])
             removed = [key for key in topic.changed if key not in entries]

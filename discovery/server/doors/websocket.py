@@ -113,7 +113,7 @@ class WebSocketDoor:
 
     def _query(self, connection: Connection, request: protocol.Query) -> Reply:
         service = self._operations.query(connection.caller, connection.namespace, request.service)
-        instances: Any = msgspec.Raw(service.encoded(everything=True))
+        instances: Any = msgspec.Raw(service.encoded())
         return Reply(request.id, instances=instances)
 
     def _on_stale(self, event: StaleChanged) -> None:
