@@ -54,7 +54,8 @@ class Reconciler(ServiceRegistry):
     def attach(self, backend: Backend) -> None:
         """Start from nothing, as a forked child does: its parent's entries are not its own."""
         self._backend = backend
-        self._condition = threading.Condition()
+        self._lock = threading.RLock()
+        self._released = threading.Condition(self._lock)
         self._scheduler = Scheduler("reconciler", max_threads=2)
         self._entries: dict[Key, _Entry] = {}
         self._unwritten: set[Key] = set()
@@ -86,7 +87,7 @@ class Reconciler(ServiceRegistry):
         if not batch:
             return
         with self._claim(batch):
-            with self._condition:
+            with self._lock:
                 before = {key: self._entries[key] for key in batch if key in self._entries}
                 for key, registration in batch.items():
                     old = before.get(key)
@@ -149,7 +150,7 @@ class Reconciler(ServiceRegistry):
 
     def close(self) -> None:
         """Deregister what this process holds, as far as a second allows, and close the backend."""
-        with self._condition:
+        with self._lock:
             if self._closed:
                 return
             self._closed = True
@@ -171,8 +172,8 @@ class Reconciler(ServiceRegistry):
             farewell.join(CLOSE_SECONDS)
 
     def _say_goodbye(self) -> None:
-        with self._condition:
-            self._condition.wait_for(lambda: not self._claimed, CLOSE_SECONDS / 2)
+        with self._lock:
+            self._released.wait_for(lambda: not self._claimed, CLOSE_SECONDS / 2)
         try:
             self._remove(list(self._leaving))
         except DiscoveryError as error:
@@ -184,7 +185,7 @@ class Reconciler(ServiceRegistry):
 
     def _change(self, key: Key, change: Callable[[_Entry], _Entry]) -> None:
         """The change stands even if this raises, and is written as soon as it can be."""
-        with self._condition:
+        with self._lock:
             self._check_open()
             if key not in self._entries:
                 raise NotRegisteredError(f"this process has not registered {key[1]!r} of {key[0]!r}")
@@ -194,7 +195,7 @@ class Reconciler(ServiceRegistry):
             self._write([key])
 
     def _forget(self, registrations: Iterable[Registration]) -> None:
-        with self._condition:
+        with self._lock:
             for registration in registrations:
                 entry = self._entries.pop(key := registration.key, None)
                 self._unwritten.discard(key)
@@ -203,7 +204,7 @@ class Reconciler(ServiceRegistry):
 
     def _undo(self, batch: dict[Key, Registration], before: dict[Key, _Entry]) -> None:
         # A write that timed out may have landed, so the old state is written back, not just remembered.
-        with self._condition:
+        with self._lock:
             for key, registration in batch.items():
                 if key not in before:
                     self._forget([registration])
@@ -216,9 +217,9 @@ class Reconciler(ServiceRegistry):
 
     @contextlib.contextmanager
     def _claim(self, keys: Collection[Key]) -> Iterator[None]:
-        with self._condition:
+        with self._lock:
             self._check_open()
-            free = self._condition.wait_for(
+            free = self._claimed.isdisjoint(keys) or self._released.wait_for(
                 lambda: self._claimed.isdisjoint(keys), self._backend.settings.timeout
             )
             if free:
@@ -229,15 +230,15 @@ class Reconciler(ServiceRegistry):
                 raise RegistryUnavailableError(f"{self._backend.description} did not answer in time")
             yield
         finally:
-            with self._condition:
+            with self._lock:
                 if free:
                     self._claimed.difference_update(keys)
-                    self._condition.notify_all()
+                    self._released.notify_all()
             if self._next_pass is None:
                 self._plan(jitter(RENEW_SECONDS))
 
     def _write(self, keys: Collection[Key]) -> None:
-        with self._condition:
+        with self._lock:
             records = [self._entries[key].record for key in keys if key in self._entries]
             self._unwritten.difference_update(keys)  # first, so that a reset during the write counts
         try:
@@ -246,13 +247,13 @@ class Reconciler(ServiceRegistry):
         except BaseException:
             self._mark_unwritten(keys)
             raise
-        with self._condition:
+        with self._lock:
             self._acknowledged.update(
                 key for key in keys if key in self._entries and key not in self._unwritten
             )
 
     def _remove(self, keys: Collection[Key]) -> None:
-        with self._condition:
+        with self._lock:
             records = [self._leaving[key] for key in keys if key in self._leaving]
         retry = False
         try:
@@ -262,12 +263,12 @@ class Reconciler(ServiceRegistry):
             retry = True
             raise
         finally:
-            with self._condition:
+            with self._lock:
                 for record in () if retry else records:
                     self._leaving.pop(record.key, None)
 
     def _mark_unwritten(self, keys: Iterable[Key]) -> None:
-        with self._condition:
+        with self._lock:
             self._unwritten.update(key for key in keys if key in self._entries)
             self._acknowledged -= self._unwritten
 
@@ -280,7 +281,7 @@ class Reconciler(ServiceRegistry):
             self._plan(0)
 
     def _plan(self, delay: float) -> None:
-        with self._condition:
+        with self._lock:
             if self._passing:
                 return  # the running pass plans the next
             if self._next_pass:
@@ -289,7 +290,7 @@ class Reconciler(ServiceRegistry):
         self._scheduler.call_later(delay, lambda: task.function and task.function())
 
     def _pass(self) -> None:
-        with self._condition:
+        with self._lock:
             if self._passing:
                 return
             self._passing = True
@@ -299,7 +300,7 @@ class Reconciler(ServiceRegistry):
         except DiscoveryError as error:
             self._note(error)
         finally:
-            with self._condition:
+            with self._lock:
                 self._passing, self._next_pass = False, None
             if self._failures or self._unwritten or self._leaving:
                 self._plan(backoff(self._failures))
@@ -309,14 +310,14 @@ class Reconciler(ServiceRegistry):
     def _reconcile(self) -> None:
         if time.monotonic() >= self._rewrite_at:
             self._rewrite_at = time.monotonic() + jitter(REWRITE_SECONDS)
-            with self._condition:
+            with self._lock:
                 self._unwritten.update(self._entries)
-        with self._condition:
+        with self._lock:
             records = [entry.record for key, entry in self._entries.items() if key not in self._unwritten]
         if records:
             self._mark_unwritten([record.key for record in self._backend.renew(records)])
         for pending, apply in ((self._leaving, self._remove), (self._unwritten, self._write_what_fits)):
-            with self._condition:
+            with self._lock:
                 keys = [key for key in pending if key not in self._claimed]
             for start in range(0, len(keys), _BATCH):
                 with self._claim(batch := keys[start : start + _BATCH]):

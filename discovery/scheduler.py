@@ -49,7 +49,8 @@ class Scheduler:
     def __init__(self, name: str, max_threads: int) -> None:
         self._name = f"discovery-{name}"
         self._max_threads = max_threads
-        self._condition = threading.Condition()
+        self._lock = threading.RLock()
+        self._condition = threading.Condition(self._lock)
         self._queue: list[tuple[float, int, Task]] = []
         self._sequence = itertools.count()
         self._threads: set[threading.Thread] = set()
@@ -62,7 +63,7 @@ class Scheduler:
 
     def call_later(self, delay: float, function: Callable[[], object]) -> Task:
         task = Task(function)
-        with self._condition:
+        with self._lock:
             if self._closed:
                 return task
             heapq.heappush(self._queue, (time.monotonic() + delay, next(self._sequence), task))
@@ -73,7 +74,7 @@ class Scheduler:
 
     def stop(self) -> None:
         """Drop what has not started, and take nothing more."""
-        with self._condition:
+        with self._lock:
             self._closed = True
             self._queue.clear()
             self._condition.notify_all()
@@ -99,7 +100,7 @@ class Scheduler:
 
     def _work(self) -> None:
         while True:
-            with self._condition:
+            with self._lock:
                 task = self._next_task()
                 self._idle -= 1
                 if task is None:
@@ -117,7 +118,7 @@ class Scheduler:
             except Exception:
                 logger.exception("a background task failed")
             function = task = None  # an idle thread keeps nothing alive
-            with self._condition:
+            with self._lock:
                 self._idle += 1
 
     def _next_task(self) -> Task | None:

@@ -35,23 +35,22 @@ class ServiceState:
     def update(
         self, instances: Iterable[ServiceInstance], gone: Iterable[str], policy: Policy | None, stale: bool
     ) -> Snapshot | None:
-        gone, instances = set(gone), list(instances)
         if self.held:
-            self.held -= gone | {instance.instance_id for instance in instances}
-            # An instance that is back under a new id replaces its old self, so a drain of it wins.
-            addresses = {(instance.host, instance.port) for instance in instances}
-            gone |= {held for held in self.held if (self._all[held].host, self._all[held].port) in addresses}
-            self.held -= gone
-        removed = [self._all.pop(instance_id) for instance_id in gone if instance_id in self._all]
-        for instance in removed:
-            self._callable.pop(instance.instance_id, None)
-        changed = [instance for instance in instances if self._all.get(instance.instance_id) != instance]
-        for instance in changed:
-            self._all[instance.instance_id] = instance
-            if instance.status is Status.UP:
-                self._callable[instance.instance_id] = instance
-            else:
-                self._callable.pop(instance.instance_id, None)
+            instances = list(instances)
+            gone = self._settle_held(instances, set(gone))
+        changed, removed = [], []
+        for instance_id in gone:
+            if instance := self._all.pop(instance_id, None):
+                self._callable.pop(instance_id, None)
+                removed.append(instance)
+        for instance in instances:
+            if self._all.get(instance_id := instance.instance_id) != instance:
+                self._all[instance_id] = instance
+                if instance.status is Status.UP:
+                    self._callable[instance_id] = instance
+                else:
+                    self._callable.pop(instance_id, None)
+                changed.append(instance)
         self._policy = policy or self._policy
         self._doubted = stale
         return self._publish(tuple(changed), tuple(removed))
@@ -62,6 +61,15 @@ class ServiceState:
 
     def mark_stale(self) -> Snapshot | None:
         return self.update((), (), None, stale=True) if self.snapshot else None
+
+    def _settle_held(self, listed: list[ServiceInstance], gone: set[str]) -> set[str]:
+        """Stop holding what the registry has spoken of, and return all that is gone."""
+        self.held -= gone | {instance.instance_id for instance in listed}
+        # An instance that is back under a new id replaces its old self, so a drain of it wins.
+        addresses = {(instance.host, instance.port) for instance in listed}
+        replaced = {held for held in self.held if (self._all[held].host, self._all[held].port) in addresses}
+        self.held -= replaced
+        return gone | replaced
 
     def _publish(
         self, changed: tuple[ServiceInstance, ...], removed: tuple[ServiceInstance, ...]
