@@ -53,7 +53,8 @@ def doctor(
 ) -> None:
     """Explain why an app is not found. Run it where the app runs. Exits with 1 if it finds a problem."""
     settings = config.load({"url": url, "namespace": namespace}).settings
-    findings = list(_check_app(settings))
+    with connect(url, namespace) as discovery:
+        findings = list(_check_app(settings, discovery))
     for one_url in settings.url:
         with connect(one_url, namespace) as discovery:
             findings += _check_registry(discovery, name or settings.name)
@@ -65,7 +66,7 @@ def doctor(
     raise typer.Exit(any(finding.level == "problem" for finding in findings))
 
 
-def _check_app(settings: Settings) -> Iterator[Finding]:
+def _check_app(settings: Settings, discovery: Discovery) -> Iterator[Finding]:
     from discovery.lifecycle.address import choose_address  # psutil would slow every other command
 
     if not settings.enabled:
@@ -73,7 +74,7 @@ def _check_app(settings: Settings) -> Iterator[Finding]:
     elif not settings.auto_register:
         yield Finding("note", "settings", "auto_register is false, so an app only looks others up")
     try:
-        host, reason = choose_address(settings)
+        host, reason = choose_address(settings, (), discovery.backend)
         yield Finding("ok", "address", f"an app that listens on every interface advertises {host}: {reason}")
     except DiscoveryError as error:
         yield Finding("problem", "address", str(error))
