@@ -10,6 +10,8 @@ from discovery.lifecycle.servers.base import running_loop
 
 __all__ = ["DiscoveryMiddleware"]
 
+SCOPE_KEY = "discovery"
+
 Message = Any  # each framework has a type of its own for these dictionaries
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
@@ -31,6 +33,7 @@ class DiscoveryMiddleware:
             self.hook.install()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        scope[SCOPE_KEY] = self.discovery
         if scope["type"] == "lifespan" and self.hook.active:
             return await self._lifespan(scope, receive, send)
         if scope["type"] == "http":

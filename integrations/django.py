@@ -4,13 +4,15 @@ import inspect
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
-from django.conf import settings
-from django.urls import is_valid_path
-
 from discovery.config import PREFIX
 from discovery.lifecycle.hook import Hook
 
 from . import asgi, wsgi
+from ._extras import needs_extra
+
+with needs_extra("django"):
+    from django.conf import settings
+    from django.urls import is_valid_path
 
 __all__ = ["with_discovery"]
 

@@ -3,22 +3,25 @@
 from collections.abc import Callable
 from typing import Annotated, Any, cast, overload
 
-from fastapi import Depends
-from starlette.applications import Starlette
-from starlette.requests import HTTPConnection
-
-from discovery.facade import Discovery
+from discovery.facade import Discovery, get_default
 from discovery.lifecycle.hook import Hook
 
+from ._extras import needs_extra
 from ._factories import Factory, enable_or_decorate, refuse_a_second
-from .asgi import DiscoveryMiddleware
+from .asgi import SCOPE_KEY, DiscoveryMiddleware
+
+with needs_extra("fastapi"):
+    from fastapi import Depends
+    from starlette.applications import Starlette
+    from starlette.requests import HTTPConnection
 
 __all__ = ["DiscoveryDep", "enable_discovery", "get_discovery"]
 
 
 async def get_discovery(connection: HTTPConnection) -> Discovery:
-    discovery: Discovery = connection.app.state.discovery
-    return discovery
+    # In a mounted app, `connection.app` is the innermost, which need not be the one with the hook.
+    own: Discovery | None = getattr(connection.app.state, "discovery", None)
+    return own or connection.scope.get(SCOPE_KEY) or get_default()
 
 
 DiscoveryDep = Annotated[Discovery, Depends(get_discovery)]

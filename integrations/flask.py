@@ -5,20 +5,24 @@ from collections.abc import Callable
 from typing import Any, cast, overload
 from wsgiref.types import WSGIEnvironment
 
-from flask import Flask, current_app
-from werkzeug.exceptions import HTTPException, NotFound
-from werkzeug.local import LocalProxy
-
-from discovery.facade import Discovery
+from discovery.facade import Discovery, get_default
 from discovery.lifecycle.health import HealthCheck
 from discovery.lifecycle.hook import Hook
 
+from ._extras import needs_extra
 from ._factories import Factory, enable_or_decorate, refuse_a_second
 from .wsgi import DiscoveryMiddleware
 
+with needs_extra("flask"):
+    from flask import Flask, current_app
+    from werkzeug.exceptions import HTTPException, NotFound
+    from werkzeug.local import LocalProxy
+
 __all__ = ["current_discovery", "enable_discovery"]
 
-current_discovery = cast(Discovery, LocalProxy(lambda: current_app.extensions["discovery"]))
+current_discovery = cast(
+    Discovery, LocalProxy(lambda: current_app.extensions.get("discovery") or get_default())
+)
 """The `Discovery` of the app that is handling the request."""
 
 

@@ -3,9 +3,12 @@
 Given no `Discovery`, each class uses the process's default one. `response.instance` tells who answered.
 """
 
-import httpx2
+from ._extras import needs_extra
 
-from . import _httpx
+with needs_extra("httpx2"):
+    import httpx2
+
+    from . import _httpx
 
 __all__ = [
     "AsyncLoadBalancedClient",

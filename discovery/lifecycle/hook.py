@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -214,6 +215,11 @@ class Hook(AbstractAutoServiceRegistration):
 
     def _chain(self, drain: Callable[[bool], object]) -> SignalChain:
         server = self._server
+        if threading.current_thread() is not threading.main_thread() and self._unlisted_drain():
+            logger.warning(
+                "%r cannot drain on a signal, since its server is not on the main thread: use `discovery run`",
+                self.settings.name,
+            )
         return SignalChain(server.signals, drain, loop=server.loop, echoes=server.master is not None)
 
     def _on_signal(self, run: Run, fatal: bool) -> None:

@@ -151,6 +151,13 @@ def test_a_missing_library_names_the_extra():
     assert "install the extra discovery-commons[zookeeper]" in result.stderr
 
 
+@pytest.mark.parametrize("extra", ["flask", "fastapi", "django", "httpx", "httpx2"])
+def test_a_missing_framework_names_the_extra(extra):
+    code = f"import sys; sys.modules['{extra}'] = None; import discovery.integrations.{extra}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert f"install the extra discovery-commons[{extra}]" in result.stderr
+
+
 def test_importing_and_creating_start_nothing():
     code = """
 import logging, sys, threading

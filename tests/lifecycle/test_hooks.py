@@ -178,3 +178,18 @@ def test_any_wsgi_app_is_asked_for_the_health_path_first(own, expected):
     body = DiscoveryMiddleware(lazy, name="orders")(environ, lambda status, _: statuses.append(status))
     assert b"".join(body).startswith(expected)
     assert (statuses, closed) == (["200 OK"], [True])
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_mounted_app_gets_the_outer_apps_discovery(enabled):
+    app = FastAPI()
+    app.mount("/v1", OfFastapi().make())
+    for_fastapi.enable_discovery(app, name="outer", enabled=enabled)
+    assert TestClient(app).get("/v1/name").json() == {"name": "outer"}
+
+
+def test_a_server_off_the_main_thread_says_that_it_cannot_drain(caplog):
+    framework = OfFastapi()
+    framework.enable(app := framework.make(), name="orders", drain=1)
+    with framework.serve(app):
+        wait_until(lambda: "not on the main thread" in caplog.text)
