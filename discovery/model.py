@@ -55,8 +55,8 @@ class ServiceInstance(msgspec.Struct, frozen=True, kw_only=True, gc=False, omit_
     instance_id: str = ""
     """Unique within the service. The default is made of name, host and port."""
     secure: bool = False
-    scheme: str = ""
-    """The default follows `secure`."""
+    scheme: str = "http"
+    """It becomes `https` if the instance is secure."""
     metadata: dict[str, str] = {}
     weight: float = 1.0
     status: Status = Status.UP
@@ -137,6 +137,8 @@ class Registration(ServiceInstance, frozen=True, kw_only=True, gc=False):
         if not _NAME(self.service_id):
             wanted = "ASCII letters, digits and _ . - : / @ $, starting with a letter, digit or _"
             raise _invalid("service_id", wanted, self.service_id)
+        if self.host in ("0.0.0.0", "::"):
+            raise _invalid("host", "an address that can be called", self.host)
         if not self.instance_id.isprintable():
             raise _invalid("instance_id", "printable text", self.instance_id)
         force_setattr(self, "metadata", check_metadata(self.metadata))

@@ -76,12 +76,9 @@ class Reconciler(ServiceRegistry):
 
     def register_all(self, registrations: Iterable[Registration], *, keep_trying: bool = False) -> None:
         """If this raises, the batch is undone; with `keep_trying`, it is written as soon as it can be."""
-        batch = {}
-        for registration in registrations:
-            if not isinstance(registration, Registration):
-                raise ValidationError(f"expected a Registration; got {type(registration).__name__}")
+        batch = {_key_of(registration): registration for registration in registrations}
+        for registration in batch.values():
             self._backend.check(registration)
-            batch[registration.key] = registration
         for key in self._delegates.keys() & batch.keys():
             self._delegates[key].register(batch.pop(key))
         if not batch:
@@ -107,7 +104,7 @@ class Reconciler(ServiceRegistry):
 
     def deregister_all(self, registrations: Iterable[Registration]) -> None:
         """If this raises, the entries are still removed as soon as they can be."""
-        batch = {registration.key: registration for registration in registrations}
+        batch = {_key_of(registration): registration for registration in registrations}
         for key in self._delegates.keys() & batch.keys():
             self._delegates[key].deregister(batch.pop(key))
         if batch:
@@ -118,7 +115,7 @@ class Reconciler(ServiceRegistry):
     def set_status(self, registration: Registration, status: Status) -> None:
         """The owner's status. It survives registering again, and ends with `UP` or deregistration."""
         status = Status(status)
-        if delegate := self._delegates.get(registration.key):
+        if delegate := self._delegates.get(_key_of(registration)):
             return delegate.set_status(registration, status)
 
         def change(entry: _Entry) -> _Entry:
@@ -134,6 +131,7 @@ class Reconciler(ServiceRegistry):
 
     def get_status(self, registration: Registration) -> Status:
         self._check_open()
+        _key_of(registration)
         return self._backend.get_status(registration)
 
     def is_registered(self, registration: Registration) -> bool:
@@ -349,3 +347,9 @@ class Reconciler(ServiceRegistry):
             logger.info("in step with %s again", self._backend.description)
         self.error = error
         self._failures = self._failures + 1 if error else 0
+
+
+def _key_of(registration: object) -> Key:
+    if not isinstance(registration, Registration):
+        raise ValidationError(f"expected a Registration; got {type(registration).__name__}")
+    return registration.key

@@ -115,7 +115,7 @@ class Scheduler:
                     spare.start()
                 if function := task.function:
                     function()
-            except Exception:
+            except BaseException:
                 logger.exception("a background task failed")
             function = task = None  # an idle thread keeps nothing alive
             with self._lock:

@@ -118,6 +118,10 @@ class CachedClient(DiscoveryClient, Subscription):
 
     def listen(self, service_id: str, listener: Listener) -> Subscription:
         """As `subscribe`, without waiting."""
+        if not callable(listener) or _is_async(listener):
+            raise ValidationError(
+                f"listener must be a function, or for asubscribe an async one; got {listener!r:.80}"
+            )
         subscription = QueuedSubscription(listener, self._deliveries, partial(self._unsubscribe, service_id))
         with self._lock:
             self._follow(service_id)
@@ -196,7 +200,7 @@ class CachedClient(DiscoveryClient, Subscription):
 
     def _feed(self, service_id: str) -> ServiceFeed:
         if not _is_name(service_id):
-            wanted = f"a name of 1 to {MAX_NAME_LENGTH} characters"
+            wanted = f"a name of 1 to {MAX_NAME_LENGTH} printable characters"
             raise ValidationError(f"service_id must be {wanted}; got {service_id!r:.80}")
         with self._lock:
             self._check_open()
@@ -283,4 +287,11 @@ class CachedClient(DiscoveryClient, Subscription):
 
 
 def _is_name(service_id: object) -> bool:
-    return isinstance(service_id, str) and 0 < len(service_id) <= MAX_NAME_LENGTH and service_id != "*"
+    sized = isinstance(service_id, str) and 0 < len(service_id) <= MAX_NAME_LENGTH
+    return sized and service_id != EVERY_SERVICE and str(service_id).isprintable()
+
+
+def _is_async(function: object) -> bool:
+    import inspect  # slow to import
+
+    return inspect.iscoroutinefunction(function)

@@ -26,6 +26,7 @@ class Follower(ABC, Generic[T]):
         self.error: DiscoveryError | None = None
         self.answered = threading.Event()
         """Set by the first list or failure."""
+        self._withholding = False
         self._backend = backend
         self._scheduler = scheduler
         self._lock = lock
@@ -126,7 +127,8 @@ class _CurrentSink(Generic[T]):
             if not self.listed:
                 self.listed = True
                 follower._plan(jitter(follower._backend.poll_interval if self.polled else REREAD_SECONDS))
-        follower.answered.set()
+            if not follower._withholding:
+                follower.answered.set()
 
     def update(
         self,

@@ -19,7 +19,7 @@ class ServiceState:
         self._service_id = service_id
         self._all: dict[str, ServiceInstance] = {}
         self._callable: dict[str, ServiceInstance] = {}
-        self._policy = NO_POLICY
+        self.policy = NO_POLICY
         self._doubted = False
 
     def replace(
@@ -51,7 +51,7 @@ class ServiceState:
                 else:
                     self._callable.pop(instance_id, None)
                 changed.append(instance)
-        self._policy = policy or self._policy
+        self.policy = policy or self.policy
         self._doubted = stale
         return self._publish(tuple(changed), tuple(removed))
 
@@ -75,7 +75,7 @@ class ServiceState:
         self, changed: tuple[ServiceInstance, ...], removed: tuple[ServiceInstance, ...]
     ) -> Snapshot | None:
         last, stale = self.snapshot, self._doubted or bool(self.held)
-        if last and not changed and not removed and (last.stale, last.policy) == (stale, self._policy):
+        if last and not changed and not removed and (last.stale, last.policy) == (stale, self.policy):
             return None
         instances = tuple(self._callable.values())
         self.snapshot = Snapshot(
@@ -83,7 +83,7 @@ class ServiceState:
             instances=instances,
             all_instances=instances if len(instances) == len(self._all) else tuple(self._all.values()),
             stale=stale,
-            policy=self._policy,
+            policy=self.policy,
             revision=last.revision + 1 if last else next(_first_revisions),
             changed=changed,
             removed=removed,

@@ -51,7 +51,7 @@ class QueuedSubscription(Subscription):
                 snapshot = self._queue.popleft()
             try:
                 self._listener(snapshot)
-            except Exception:
+            except BaseException:  # a `CancelledError` or `SystemExit` must not end the subscription either
                 logger.exception("a listener of %r failed", snapshot.service_id)
 
     def close(self) -> None:

@@ -21,8 +21,13 @@ from discovery.server.rules import NO_OVERRIDE, NO_RULES, Override, ServiceRules
 ServiceKey = tuple[str, str]
 """A namespace and a service's name."""
 
-encode_instance = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder().encode
 decode_instance = msgspec.json.Decoder(ServiceInstance).decode
+
+
+def encode_instance(instance: ServiceInstance | dict[str, object]) -> bytes:
+    """A copy, since the encoder's own result keeps its spare room."""
+    return memoryview(_encode(instance)).tobytes()
 
 
 def json_list(items: Iterable[bytes]) -> bytes:

@@ -1,6 +1,7 @@
 import logging
 import os
 import stat
+import sys
 import threading
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from discovery import (
     Status,
     ValidationError,
 )
-from discovery.cache import client, follower, saver
+from discovery.cache import client, feeds, follower, saver
 from discovery.cache.state import ServiceState
 from tests.core.manual import ManualBackend, instance
 from tests.support import wait_until
@@ -51,7 +52,7 @@ def test_unknown_empty_and_unreachable_are_different_answers():
         backend.error = DOWN
         with pytest.raises(RegistryUnavailableError):
             discovery.client.get_instances("billing")
-        for name in ("", "*", None):
+        for name in ("", "*", "\ud800", None):
             with pytest.raises(ValidationError, match="service_id"):
                 discovery.client.get_instances(name)
     with pytest.raises(ClosedError):
@@ -151,19 +152,30 @@ def test_names_that_nobody_has_are_forgotten(monkeypatch):
 
 def test_a_slow_or_raising_listener_harms_no_other():
     backend, release = ManualBackend(), threading.Event()
-    slow, quick = [], []
+    slow, quick, exits = [], [], []
     with Discovery(backend) as discovery:
         discovery.client.subscribe("orders", lambda new: release.wait(20) and slow.append(len(new.instances)))
         discovery.client.subscribe("orders", lambda new: len(new.instances) < 3 and 1 / 0)
+        discovery.client.subscribe("orders", lambda new: exits.append(new) or len(exits) > 1 or sys.exit())
         discovery.client.subscribe("orders", lambda new: quick.append(len(new.instances)))
         for port in range(1, 1001):
             backend.sink().update([instance(port)], ())
-        wait_until(lambda: quick[-1:] == [1000])
+        wait_until(lambda: quick[-1:] == [1000] and len(exits) > 1)
         release.set()
         wait_until(lambda: slow[-1:] == [1000])
     assert quick == sorted(quick)
     assert slow == sorted(slow)
     assert len(slow) < 300
+
+
+def test_a_listener_that_would_never_run_is_refused():
+    async def coroutine_function(snapshot):
+        pass
+
+    with Discovery(ManualBackend()) as discovery:
+        for listener in (None, coroutine_function):
+            with pytest.raises(ValidationError, match="listener"):
+                discovery.client.subscribe("orders", listener)
 
 
 def test_a_subscription_made_during_an_outage_delivers_afterwards():
@@ -222,17 +234,26 @@ class TestOnDisk:
         )
         assert stat.S_IMODE(saved.stat().st_mode) == 0o600
 
-    def test_the_start_of_an_outage_saves_the_last_list_at_once(self, saved, monkeypatch):
-        monkeypatch.setattr(saver, "SOON_SECONDS", 3600)
-        backend = ManualBackend("manual://a").holding(1, 2)
+    def test_a_first_list_and_the_last_before_an_outage_are_saved_at_once(self, saved, monkeypatch):
+        monkeypatch.setattr(saver, "LATER_SECONDS", 3600)
+        backend = ManualBackend("manual://a").holding(2)
         with Discovery(backend) as discovery:
             ports(discovery)
+            wait_until(lambda: self.cold_start().instances == (instance(2),))
+            backend.sink().update([instance(3)], ())
             backend.error = DOWN
             backend.sink().fail(DOWN)
             wait_until(lambda: len(self.cold_start().instances) == 2)
 
     def test_a_working_registry_is_believed_over_it(self):
-        assert self.cold_start(error=None).instances == ()
+        assert self.cold_start(error=None, timeout=2).instances == ()
+
+    def test_a_start_just_after_the_registry_came_back_empty_waits_for_the_providers(self, monkeypatch):
+        monkeypatch.setattr(feeds, "RETURN_SECONDS", 60)
+        backend = ManualBackend("manual://a", timeout=60)
+        threading.Thread(target=lambda: backend.sink().update([instance(2)], ())).start()
+        with Discovery(backend) as discovery:
+            assert (ports(discovery), stale(discovery)) == ([2], False)
 
     @pytest.mark.parametrize(
         "other", [{"url": "manual://b"}, {"namespace": "b"}, {"token": "b"}, {"disk_cache": False}]

@@ -26,7 +26,10 @@ def test_defaults():
     ("field", "value"),
     [
         *[("service_id", name) for name in ("", "*", "a b", "a\n", "-a", "é", "x" * 256, None)],
-        *[("host", host) for host in ("", "http://h", "h:80", "h/x", "a b", "h\n", "u@h", None)],
+        *[
+            ("host", host)
+            for host in ("", "http://h", "h:80", "h/x", "a b", "h\n", "u@h", "0.0.0.0", "[::]", None)
+        ],
         *[("port", port) for port in (0, -1, 65536, "80", 80.0, True)],
         *[("weight", weight) for weight in (-1, float("nan"), float("inf"), "2", True, 10**400)],
         *[("instance_id", text) for text in ("a\x1b[2J", "x" * 1025, 7)],

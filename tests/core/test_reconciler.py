@@ -140,6 +140,13 @@ def test_a_batch_with_a_bad_member_writes_nothing(backend, registry):
     with pytest.raises(ValidationError):
         registry.register_all([ME, {"service_id": "orders"}])
     assert not backend.entries
+    for call in (
+        registry.deregister,
+        registry.get_status,
+        lambda wrong: registry.set_status(wrong, Status.UP),
+    ):
+        with pytest.raises(ValidationError, match="Registration"):
+            call("orders")
 
 
 def test_closing_deregisters_and_refuses_more(backend, registry):
