@@ -8,6 +8,7 @@ from discovery import Registration
 from discovery.errors import RegistryUnavailableError
 from discovery.server.cluster.timing import GRACE, LEASE, SETTLE
 from tests.cluster.fleet import Fleet, random_faults
+from tests.cluster.harness import Watcher
 from tests.support import wait_until
 
 SPLIT = {"key": "version", "value": "2", "percent": 5}
@@ -65,11 +66,12 @@ def test_stopping_etcd_for_a_minute():
     with Fleet() as fleet:
         a, b, _ = fleet.cluster
         departing = fleet.add_owner(a)
+        watchers = [Watcher(fleet.cluster.client(node), "idle") for node in fleet.cluster]
         fleet.agree()
         # Frozen, it wakes to find every lease expired; a restart would have renewed them.
         with fleet.paused(fleet.etcd):
             stopped_at = time.monotonic()
-            wait_until(lambda: all(watcher.snapshot.stale for watcher in fleet.watchers))
+            wait_until(lambda: all(watcher.snapshot.stale for watcher in watchers))
             newcomer = fleet.add_owner(b)
             fleet.remove_owner(departing)
             assert newcomer in b.listed("idle") and departing not in a.listed("idle")
@@ -78,7 +80,7 @@ def test_stopping_etcd_for_a_minute():
                 a.call("PUT", "/v1/services/other/splits", SPLIT)
             time.sleep(60 - (time.monotonic() - stopped_at))
         fleet.assert_unharmed()
-        wait_until(lambda: not any(watcher.snapshot.stale for watcher in fleet.watchers))
+        wait_until(lambda: not any(watcher.snapshot.stale for watcher in watchers))
         assert not a.call("GET", "/v1/services/other")["policy"].get("splits")
 
 
