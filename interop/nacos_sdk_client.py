@@ -1,4 +1,4 @@
-"""The official Python SDK, doing what examples/java/alibaba's `Client` does. It runs in the SDK's own venv."""
+"""The official Python SDK, doing what examples/java/alibaba's `Client` does. It runs in its own venv."""
 
 import asyncio
 import sys

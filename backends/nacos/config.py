@@ -15,10 +15,11 @@ from discovery import config
 from discovery.backend import Cancel, Sink
 from discovery.cache.follower import Follower
 from discovery.errors import AuthError, ConfigurationError, DiscoveryError, ValidationError
-from discovery.interfaces import Closeable, Subscription, off_loop
+from discovery.interfaces import Closeable, Subscription
 from discovery.model import DEFAULT_NAMESPACE, Policy
 from discovery.nacos import messages as m
 from discovery.nacos.payload import Envelope
+from discovery.offloading import off_loop
 from discovery.scheduler import Scheduler
 from discovery.url import RegistryUrl
 
