@@ -143,6 +143,23 @@ def test_a_rest_lease_is_changed_and_revoked_at_any_node(cluster, name):
     assert [node.request("PUT", f"{path}/lease").status_code for node in cluster] == [404] * 3
 
 
+def test_a_request_sees_what_another_node_has_just_answered(cluster, name):
+    a, b, c = cluster
+    with Discovery(a.url) as owner, Discovery(b.url) as operator:
+        for number in range(15):
+            path = lease(a, name, ttl=60)
+            b.call("PUT", f"{path}/lease")
+            c.call("DELETE", path)
+            lease(b, name, ttl=60)
+            a.call("PUT", f"{path}/lease")
+            c.call("DELETE", path)
+            assert not c.listed(name)
+            owner.registry.register(instance(f"{name}-held", str(number)))
+            operator.backend.set_drained(f"{name}-held", str(number), True)
+        assert b.request("DELETE", f"/v1/services/{name}-held/instances/0").status_code == 400
+    cluster.agree(name, ())
+
+
 def test_governance_from_all_nodes_at_once_loses_nothing(cluster, name):
     def add_splits(numbered):
         number, node = numbered

@@ -122,6 +122,11 @@ class Etcd:
             return None
         return int(reply.header.revision) if _changed_anything(reply) else 0
 
+    async def revision_of(self, key: bytes) -> int:
+        """When the key was last written; 0 if it is absent."""
+        reply = await self._call("KV/Range", pb.Range(key=key, keys_only=True), pb.RangeReply)
+        return int(reply.items[0].revision) if reply.items else 0
+
     async def pages(
         self, prefix: bytes, revision: int = 0, *, keys_only: bool = False
     ) -> AsyncGenerator[tuple[int, Sequence[Message]], None]:

@@ -65,7 +65,7 @@ class Write(msgspec.Struct, gc=False):
     """The lease to put it under, or the one that it must be under to be deleted."""
 
 
-_encode = msgspec.json.Encoder().encode
+encode_key = _encode = msgspec.json.Encoder().encode
 _decode_key = msgspec.json.Decoder(Key).decode
 _decode_claim = msgspec.json.Decoder(Claim).decode
 
@@ -200,6 +200,9 @@ class Instances:
         if failed:
             for key, claimed in writing.items():
                 self._mark(key, claimed)
+
+    def is_pending(self, key: Key) -> bool:
+        return key in self._dirty or key in self._writing
 
     def _mark(self, key: Key, claimed: bool = False) -> None:
         self._dirty[key] = claimed or self._dirty.get(key, False)

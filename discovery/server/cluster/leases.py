@@ -4,6 +4,7 @@ Every node that has seen a renewal keeps a timer of its own, so renewals write n
 node that wrote the instance runs out, it offers the instance, and a node whose timer still runs claims it.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from discovery.model import ServiceInstance
@@ -14,20 +15,40 @@ if TYPE_CHECKING:
     from .instances import Instances
 
 
+class Ordering:
+    """Makes a request at one node see those that other nodes have answered. This one stands for none."""
+
+    async def before(self, keys: Sequence[LeaseKey]) -> None:
+        """Learn what etcd has of these."""
+
+    async def after(self, keys: Sequence[LeaseKey]) -> None:
+        """Wait until etcd has what this node did to them."""
+
+
 class SharedLeases(Leases):
     def __init__(self, registry: Registry, instances: "Instances") -> None:
         super().__init__(registry)
         self.copying = False
         """What is being published is another node's news, and is not to be written back."""
+        self.ordering = Ordering()
         self._instances = instances
 
+    async def grant(self, namespace: str, instances: Sequence[ServiceInstance], ttl: float) -> None:
+        await self.ordering.before(keys := [(namespace, *instance.key) for instance in instances])
+        await super().grant(namespace, instances, ttl)
+        await self.ordering.after(keys)
+
     async def renew(self, key: LeaseKey) -> float | None:
-        self.join(key)
+        if not self.ttl(key):
+            await self.ordering.before([key])
+            self.join(key)
         return await super().renew(key)
 
     async def revoke(self, key: LeaseKey) -> None:
+        await self.ordering.before([key])
         self.join(key)
         await super().revoke(key)
+        await self.ordering.after([key])
 
     def join(self, key: LeaseKey) -> None:
         """Start a timer here for a lease that only other nodes have."""

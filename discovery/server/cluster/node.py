@@ -17,14 +17,15 @@ from prometheus_client.registry import Collector
 from discovery.errors import DiscoveryError
 from discovery.server.part import Part
 
-from .etcd import Message, delete_if_leased, put
+from .etcd import put
 from .history import History
-from .instances import Instances, Write
+from .instances import Instances
 from .nodes import Node, Nodes, Report
 from .options import EtcdOptions, advertised_address
 from .session import Session
 from .store import EtcdStore
 from .timing import HEARTBEAT
+from .writer import Writer
 
 if TYPE_CHECKING:
     from discovery.server.app import Server
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("discovery.cluster")
 
 TICK = 0.25
-WRITES_PER_ROUND = 1000
 LAG_WORTH_REPORTING = 0.05
 
 
@@ -54,10 +54,11 @@ class Cluster(Part):
         # In the order of both listing and applying: no instance is shown before its governance is known.
         server.store = EtcdStore(session)
         self._own_key = self._replica.section("nodes", self._nodes.apply) + b"%016x" % self._id
-        self._prefix = self._replica.section("registrations", self._instances.apply)
+        self._writer = self._instances.leases.ordering = Writer(session, self._instances)
         session.jobs += [self._publish, self._watch_nodes, self._compact]
 
         server.operations.leases = self._instances.leases
+        server.governance.await_instance = self._await_instance
         server.persistent.is_mine = lambda key: session.stale or self._nodes.is_mine("/".join(key))
         server.summary["cluster"] = self.describe
         server.metrics.register(_Metrics(self))
@@ -74,6 +75,13 @@ class Cluster(Part):
                     self._state = "left"
                     await self._write_report()
 
+    async def _await_instance(self, key: tuple[str, str, str]) -> None:
+        """A registration over a connection is acknowledged a moment before the other nodes have it."""
+        for _ in range(50):
+            if self._session.stale or key[2] in self.server.registry.service(*key[:2]).entries:
+                return
+            await asyncio.sleep(0.01)
+
     # Jobs that run while etcd is in reach
 
     async def _publish(self) -> None:
@@ -84,30 +92,16 @@ class Cluster(Part):
         if not self._replaced_predecessors:  # only once, or two nodes given one address would take turns
             for predecessor in self._nodes.predecessors(self._report()):
                 self._instances.inherit(predecessor)
-                await self._write_instances()
+                await self._writer.flush()
                 await self._session.etcd.revoke(predecessor)
             self._replaced_predecessors = True
         while True:
             self._work.clear()
-            await self._write_instances()
+            await self._writer.flush()
             if self._state == "joining" and not self.server.registry.refusal:
                 self._state = "serving"
                 await self._write_report()
             await self._work.wait()
-
-    async def _write_instances(self) -> None:
-        while self._instances.backlog:
-            failed = True
-            try:
-                if writes := self._instances.plan(WRITES_PER_ROUND):
-                    await self._replica.write(map(self._operation, writes))
-                failed = False
-            finally:
-                self._instances.done(failed)
-
-    def _operation(self, write: Write) -> Message:
-        key = self._prefix + write.key
-        return put(key, write.value, write.owner) if write.value else delete_if_leased(key, write.owner)
 
     async def _watch_nodes(self) -> None:
         while True:

@@ -105,6 +105,11 @@ class Replica:
         """Return once memory has everything that was written before this call."""
         await self.write([put(self._prefix + b"barrier", b"")])
 
+    async def catch_up_on(self, key: bytes) -> None:
+        """The same for one key, which usually takes only a read."""
+        if await self._etcd.revision_of(key) != self._revisions.get(key, 0):
+            await self.catch_up()
+
     async def _wait_for(self, revision: int) -> None:
         if revision > self.revision:
             self._waiters.append(waiter := (revision, asyncio.get_running_loop().create_future()))
