@@ -2,21 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import ParamSpec, Self, TypeVar
+from typing import Self
 
 from discovery.model import Registration, ServiceInstance, Snapshot, Status
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from discovery.offloading import off_loop
 
 Listener = Callable[[Snapshot], object]
-
-
-async def off_loop(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run a call that may wait without blocking the event loop."""
-    import asyncio  # slow to import, and already loaded wherever this runs
-
-    return await asyncio.to_thread(function, *args, **kwargs)
 
 
 class Closeable(ABC):

@@ -65,7 +65,7 @@ class Reconciler(ServiceRegistry):
         self._delegates: dict[Key, ServiceRegistry] = {}
         self._next_pass: Task | None = None
         self._passing = False
-        self._failures = 0
+        self._failures = self._outages = 0
         self._rewrite_at = time.monotonic() + jitter(REWRITE_SECONDS)
         self.error: DiscoveryError | None = None
         """Why the last background write or renewal failed, until one succeeds."""
@@ -217,16 +217,23 @@ class Reconciler(ServiceRegistry):
     def _claim(self, keys: Collection[Key]) -> Iterator[None]:
         with self._lock:
             self._check_open()
-            free = self._claimed.isdisjoint(keys) or self._released.wait_for(
-                lambda: self._claimed.isdisjoint(keys), self._backend.settings.timeout
-            )
+            if not (free := self._claimed.isdisjoint(keys)):
+                outages = self._outages
+                free = self._released.wait_for(
+                    lambda: self._claimed.isdisjoint(keys), self._backend.settings.timeout
+                )
+                # If the write ahead has just timed out, another would double this caller's wait.
+                free = free and self._outages == outages
             if free:
                 self._check_open()
                 self._claimed.update(keys)
         try:
             if not free:
-                raise RegistryUnavailableError(f"{self._backend.description} did not answer in time")
+                raise RegistryUnavailableError(f"{self._backend.description} is not answering")
             yield
+        except RegistryUnavailableError:
+            self._outages += 1
+            raise
         finally:
             with self._lock:
                 if free:

@@ -15,7 +15,7 @@ from yarl import URL
 from discovery import Discovery, DiscoveryError, get_default
 from discovery.balancing.call import Call
 from discovery.balancing.events import Outcome
-from discovery.interfaces import off_loop
+from discovery.offloading import off_loop
 from discovery.probing import scout
 from discovery.tracing import instrumented, name_peer
 

@@ -14,8 +14,8 @@ from discovery.balancing.service import Listener, Service, no_instances
 from discovery.balancing.settings import BalancingSettings
 from discovery.balancing.strategies import ChooseFunction, Clock, rng
 from discovery.errors import ConfigurationError, DiscoveryError, NoInstancesError, RegistryUnavailableError
-from discovery.interfaces import off_loop
 from discovery.model import ServiceInstance, Snapshot
+from discovery.offloading import off_loop
 from discovery.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -134,7 +134,9 @@ class Balancer:
         self.services: dict[str, Service] = {}
         self.scheduler = Scheduler("probe", max_threads=64)
         self._lock = threading.RLock()
-        self._listing: tuple[Iterable[str], float] = (), float("-inf")
+        self._listed: set[str] = set()
+        self._remembered: set[str] = set()
+        self._listed_until = float("-inf")
 
     def _current(self, service_id: str) -> Service | None:
         service = self.services.get(service_id)
@@ -181,7 +183,7 @@ class Balancer:
             if (name := name_for(host, self.client.cached_services())) == host:
                 raise
         else:
-            name = host if known else name_for(host, self._names())
+            name = host if known else self._differing_in_case(host)
         if name == host:
             self._aliases.pop(host, None)
         else:
@@ -196,15 +198,15 @@ class Balancer:
         except DiscoveryError:
             pass
 
-    def _names(self) -> Iterable[str]:
-        names, expires = self._listing
-        if self._clock() > expires:
-            names = self.client.cached_services()
+    def _differing_in_case(self, host: str) -> str:
+        if self._clock() > self._listed_until:
+            self._listed = self._remembered = self.client.cached_services()
             if not self.client.error:
                 with contextlib.suppress(DiscoveryError):  # a registry may not list, or not for this token
-                    names = self.client.get_services()
-            self._listing = names, self._clock() + LISTING_SECONDS
-        return names
+                    self._listed = set(self.client.get_services())
+            self._listed_until = self._clock() + LISTING_SECONDS
+        # A registry that has just come back empty lists nobody.
+        return name if (name := name_for(host, self._listed)) != host else name_for(host, self._remembered)
 
 
 def _load(setting: str, path: str) -> Any:

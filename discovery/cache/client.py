@@ -19,8 +19,9 @@ from discovery.errors import (
     RegistryUnavailableError,
     ValidationError,
 )
-from discovery.interfaces import DiscoveryClient, Listener, Subscription, off_loop
+from discovery.interfaces import DiscoveryClient, Listener, Subscription
 from discovery.model import EVERY_SERVICE, MAX_NAME_LENGTH, ServiceInstance, Snapshot
+from discovery.offloading import off_loop
 from discovery.scheduler import Scheduler, jitter
 
 if TYPE_CHECKING:
@@ -179,7 +180,8 @@ class CachedClient(DiscoveryClient, Subscription):
         deadline = time.monotonic() + self._backend.settings.timeout
         if isinstance(feed, ServiceFeed):
             if not feed.state.snapshot:
-                feed.answered.wait(min(PATIENCE_SECONDS, self._backend.settings.timeout))
+                patience = min(PATIENCE_SECONDS, self._backend.settings.timeout)
+                feed.answered.wait(feed.started_at + patience - time.monotonic())
                 feed.fall_back()
             if feed.state.snapshot:
                 return

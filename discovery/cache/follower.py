@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Generic, TypeVar
@@ -26,6 +27,7 @@ class Follower(ABC, Generic[T]):
         self.error: DiscoveryError | None = None
         self.answered = threading.Event()
         """Set by the first list or failure."""
+        self.started_at = time.monotonic()
         self._withholding = False
         self._backend = backend
         self._scheduler = scheduler

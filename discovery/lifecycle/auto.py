@@ -11,12 +11,12 @@ import msgspec
 from discovery import config
 from discovery.errors import ConfigurationError, DiscoveryError
 from discovery.facade import Discovery
-from discovery.interfaces import off_loop
 from discovery.lifecycle import events
 from discovery.lifecycle.entry import Entry, Holder, drain_seconds
 from discovery.lifecycle.health import HealthCheck
 from discovery.lifecycle.run import Run, State
 from discovery.model import Registration
+from discovery.offloading import off_loop
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from discovery.errors import RegistryUnavailableError
-from discovery.interfaces import off_loop
+from discovery.offloading import off_loop
 
 T = TypeVar("T")
 

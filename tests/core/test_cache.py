@@ -20,7 +20,7 @@ from discovery import (
 )
 from discovery.cache import client, feeds, follower, saver
 from discovery.cache.state import ServiceState
-from tests.core.manual import ManualBackend, instance
+from tests.core.manual import ManualBackend, instance, record
 from tests.support import wait_until
 
 DOWN = RegistryUnavailableError("down")
@@ -207,6 +207,17 @@ def test_each_snapshot_is_the_last_plus_its_delta(steps):
             assert set(snapshot.all_instances) == set(replica.values())
             assert set(snapshot.instances) == {each for each in replica.values() if each.status is Status.UP}
             assert snapshot.stale == bool(state.held)
+
+
+def test_a_name_with_capitals_is_found_just_after_the_registry_came_back_empty():
+    capitals = record(1).replace(service_id="Orders")
+    with Discovery(ManualBackend()) as earlier:
+        earlier.backend.register(capitals)
+        earlier.choose("Orders")
+    backend = ManualBackend()
+    threading.Thread(target=lambda: backend.sink("Orders").update([capitals.to_instance()], ())).start()
+    with Discovery(backend) as discovery:
+        assert discovery.balancer.service_at("orders").name == "Orders"
 
 
 class TestOnDisk:

@@ -1,4 +1,6 @@
+import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,7 +15,7 @@ from discovery import (
     reconciler,
 )
 from tests.core.manual import ManualBackend, record
-from tests.support import wait_until
+from tests.support import await_until, wait_until
 
 DOWN = RegistryUnavailableError("down")
 ME = record(1)
@@ -111,6 +113,32 @@ def test_a_write_in_flight_does_not_revive_a_deregistered_instance(backend, regi
     backend.may_write.set()
     thread.join()
     assert not backend.entries
+
+
+def test_a_write_that_waited_for_one_that_failed_does_not_try_too(backend, registry):
+    registry.register(ME)
+    backend.writing.clear()
+    backend.may_write.clear()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(registry.register, ME)
+        backend.writing.wait(20)
+        second = pool.submit(registry.deregister, ME)
+        wait_until(lambda: registry._released._waiters)
+        backend.error = DOWN
+        backend.may_write.set()
+    assert first.exception() is DOWN
+    assert "not answering" in str(second.exception())
+
+
+async def test_async_calls_that_wait_leave_the_loops_own_executor_free(backend, registry):
+    backend.may_write.clear()
+    calls = asyncio.gather(*(registry.aregister(record(port)) for port in range(1, 101)))
+    await await_until(lambda: len(registry._claimed) == 100)
+    assert await asyncio.to_thread(len, backend.entries) == 0
+    backend.may_write.set()
+    await calls
+    assert len(backend.entries) == 100
+    assert not [thread for thread in threading.enumerate() if thread.name == "discovery-async"]
 
 
 def test_the_owners_status_ends_with_deregistration(backend, registry):
