@@ -76,7 +76,7 @@ class Server:
         self.tokens = Tokens(
             database, self.history, registry.bus, tokens or {}, not is_loopback(options.host)
         )
-        self.governance = Governance(database, registry, self.history)
+        self.governance = Governance(database, registry, self.history, self.spawn)
         self.persistent = PersistentInstances(database, registry, self.history)
         self.operations = Operations(registry, self.persistent, options.limits)
 
@@ -185,9 +185,16 @@ class Server:
         except OSError as error:
             raise StorageError(f"cannot use {folder} as the data folder: {error.strerror}") from None
         self.data_dir = folder
+        file = folder / "registry.db"
         if not self.store:
             logger.info("keeping data in %s", folder)
-            self.store = SqliteStore(folder / "registry.db")
+            self.store = SqliteStore(file)
+        elif file.exists():
+            logger.warning(
+                "a cluster does not read the governance and tokens in %s: move them with `discovery export` "
+                "and `discovery import`",
+                file,
+            )
         await self.database.open(self.store)
         await self.tokens.bootstrap(folder / "admin-token")
         for part in self.parts:

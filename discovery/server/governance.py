@@ -1,15 +1,17 @@
 """An operator's actions. Each is checked, stored with its history, and reaches the registry by the feed."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from discovery.errors import NotRegisteredError
-from discovery.model import ServiceInstance, Split, check_metadata, check_weight
+from discovery.errors import DiscoveryError, NotRegisteredError
+from discovery.model import ServiceInstance, Split, Status, check_metadata, check_weight
 from discovery.server.access import SERVER, Caller, check_service
 from discovery.server.database import Database, RowKey, Table, Transaction
+from discovery.server.events import InstancesChanged
 from discovery.server.history import History
 from discovery.server.rules import NO_OVERRIDE, NO_RULES, Override, ServiceRules
 from discovery.server.state import Registry, decode_instance
@@ -18,7 +20,17 @@ Row = TypeVar("Row", Override, ServiceRules)
 
 
 class Governance:
-    def __init__(self, database: Database, registry: Registry, history: History) -> None:
+    def __init__(
+        self,
+        database: Database,
+        registry: Registry,
+        history: History,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
+        self._spawn = spawn
+        self.await_instance: Callable[[tuple[str, str, str]], Awaitable[None]] | None = None
+        """In a cluster: gives an instance that was just registered at another node a moment to arrive."""
+        registry.bus.on(InstancesChanged, self._on_instances)
         self._database, self._registry, self._history = database, registry, history
         self._overrides = database.table(
             "override", Override, 3, lambda key, row: registry.set_override(key[0], key[1], key[2], row)
@@ -86,6 +98,8 @@ class Governance:
     ) -> None:
         namespace, service, instance_id = key
         caller.require("admin", namespace, service)
+        if self.await_instance:
+            await self.await_instance(key)
 
         def change(transaction: Transaction) -> None:
             entry = self._registry.service(namespace, service).entries.get(instance_id)
@@ -99,6 +113,31 @@ class Governance:
             self._history.note(transaction, caller, action, *key, detail)
 
         await self._database.transact(change)
+
+    def _on_instances(self, event: InstancesChanged) -> None:
+        for instance_id in event.service.overrides.keys() & event.ids if event.service.overrides else ():
+            if self._is_superseded(key := (*event.service.key, instance_id)):
+                self._spawn(self._end_drain(key))
+
+    def _is_superseded(self, key: tuple[str, str, str]) -> bool:
+        service = self._registry.service(key[0], key[1])
+        entry, override = service.entries.get(key[2]), service.overrides.get(key[2], NO_OVERRIDE)
+        served = entry and entry.status is Status.UP
+        return bool(
+            entry and served and override.drained and not override.drains(decode_instance(entry.record))
+        )
+
+    async def _end_drain(self, key: tuple[str, str, str]) -> None:
+        """Another version is being served, so nobody will resume it, and a rollback would come up drained."""
+
+        def change(transaction: Transaction) -> None:
+            if (old := transaction.get(self._overrides, key)) and self._is_superseded(key):
+                new = replace(old, drained=False, drained_version=None, away_since=None)
+                transaction.put(self._overrides, key, None if new == NO_OVERRIDE else new)
+                self._history.note(transaction, SERVER, "resume", *key, "another version took its place")
+
+        with contextlib.suppress(DiscoveryError):  # the store is away, and the drain is only masked
+            await self._database.transact(change)
 
     # A whole service, which need not have instances yet
 

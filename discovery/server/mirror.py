@@ -22,14 +22,18 @@ SOURCE_KEY = "discovery.source"
 class Mirrors(Part):
     def __init__(self, server: "Server") -> None:
         super().__init__(server)
-        urls = [url for text in server.options.mirror for url in split_urls(text)]
-        self._mirrors = [_Mirror(url, server.registry) for url in urls]
+        self._mirrors: list[_Mirror] = []
         server.summary["mirrors"] = lambda: [
             {"source": each.holder.name, "error": each.source.client.error and str(each.source.client.error)}
             for each in self._mirrors
         ]
 
     async def start(self) -> None:
+        # Default settings: a token in this process's environment is not meant for the other registry.
+        settings = Settings(name="mirror", cache_dir=str(self.server.data_dir / "mirrors"))
+        for text in self.server.options.mirror:
+            for url in split_urls(text):
+                self._mirrors.append(_Mirror(Discovery(url, settings=settings), self.server.registry))
         await asyncio.gather(*(asyncio.to_thread(each.follow) for each in self._mirrors))
 
     async def stop(self) -> None:
@@ -37,9 +41,8 @@ class Mirrors(Part):
 
 
 class _Mirror:
-    def __init__(self, url: str, registry: Registry) -> None:
-        # Default settings: a token in this process's environment is not meant for the other registry.
-        self.source = Discovery(url, settings=Settings(name="mirror", disk_cache=False))
+    def __init__(self, source: Discovery, registry: Registry) -> None:
+        self.source = source
         self.holder = Holder("mirror", self.source.backend.description)
         self._namespace = self.source.backend.url.namespace
         self._registry = registry
@@ -52,8 +55,15 @@ class _Mirror:
         client.subscribe(
             EVERY_SERVICE, lambda snapshot: self._loop.call_soon_threadsafe(self._apply, snapshot)
         )
-        with contextlib.suppress(RegistryUnavailableError, ValidationError):
-            for name in client.get_services():
+        try:
+            names = set(client.get_services())
+        except RegistryUnavailableError:
+            names = client.cached_services()  # starting empty would take live instances from our callers
+        for name in names:
+            with contextlib.suppress(ValidationError):
+                client.listen(name, lambda snapshot: None).close()  # all at once, since each may have to wait
+        for name in names:
+            with contextlib.suppress(RegistryUnavailableError, ValidationError):
                 client.snapshot(name)
                 self._loop.call_soon_threadsafe(lambda name: self._apply(client.snapshot(name)), name)
 

@@ -1,6 +1,8 @@
 """A single server's store: one SQLite file, used from one thread."""
 
 import asyncio
+import contextlib
+import os
 import sqlite3
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -52,24 +54,36 @@ class SqliteStore(Store):
             f"{self._path} is damaged ({reason}) and was left as it is: restore it, or move it away"
         )
 
+    def _create(self) -> None:
+        """With its schema in it, so that an empty file can be told for a damaged one."""
+        with contextlib.closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
+            db.execute("CREATE TABLE items (key TEXT PRIMARY KEY, value BLOB, version INTEGER) STRICT")
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+            empty = db.serialize()
+        self._path.touch(0o600, exist_ok=False)
+        try:
+            with self._path.open("wb") as file:
+                file.write(empty)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            self._path.unlink()
+            raise
+
     def _load(self) -> list[Item]:
         if not self._path.exists():
-            self._path.touch(0o600)
+            self._create()
         self._connection = db = sqlite3.connect(self._path, timeout=1, isolation_level=None)
         # The lock is kept until the process ends, which is what refuses a second server.
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")
-        # SQLite takes a file that was cut to a byte or so for a new one.
-        fresh = db.execute("PRAGMA page_count").fetchone()[0] == 0
-        if fresh and self._path.stat().st_size:
+        # SQLite takes a file that was cut to a byte or so, or to nothing, for a new one.
+        if db.execute("PRAGMA page_count").fetchone()[0] == 0:
             raise self._damaged("it is cut short")
         with db:
             db.execute("BEGIN EXCLUSIVE")
-            if fresh:
-                db.execute("CREATE TABLE items (key TEXT PRIMARY KEY, value BLOB, version INTEGER) STRICT")
-                db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
         if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise self._damaged("it is some other program's database")
         if (version := db.execute("PRAGMA user_version").fetchone()[0]) != SCHEMA_VERSION:
@@ -88,9 +102,8 @@ class SqliteStore(Store):
         with db:
             db.execute("BEGIN")
             for key, version in expect.items():
-                if (db.execute("SELECT version FROM items WHERE key = ?", [key]).fetchone() or [0])[
-                    0
-                ] != version:
+                row = db.execute("SELECT version FROM items WHERE key = ?", [key]).fetchone()
+                if (row[0] if row else 0) != version:
                     raise ConflictError(f"{key} was changed by someone else")
             db.executemany("DELETE FROM items WHERE key = ?", [[i.key] for i in items if i.value is None])
             db.executemany("REPLACE INTO items VALUES (?, ?, ?)", [i for i in items if i.value is not None])

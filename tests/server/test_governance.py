@@ -67,6 +67,22 @@ def test_a_new_version_does_not_inherit_a_drain(server, http, name):
             assert http.statuses(name) == {"1": "OUT_OF_SERVICE"}
 
 
+def test_a_rollback_to_the_drained_version_is_served(server, http, name):
+    with Socket(server) as provider:
+        provider.do("publish", instances=[record(name, 1, metadata={"version": "1"})])
+        http("POST", path(name, "1", "drain"))
+        provider.do("publish", instances=[record(name, 1, metadata={"version": "2"})])
+        wait_until(lambda: http("GET", path(name) + "/overrides")["total"] == 0)
+        provider.do("publish", instances=[record(name, 1, metadata={"version": "1"})])
+        assert http.statuses(name) == {"1": "UP"}
+
+
+def test_an_instance_that_a_connection_holds_cannot_be_deleted(server, http, name):
+    with Socket(server) as provider:
+        provider.do("publish", instances=[record(name, 1)])
+        assert "drain it" in http.send("DELETE", path(name, "1")).json()["message"]
+
+
 def test_an_approval_is_for_an_id_at_an_address(reviewing, name):
     http = Http(reviewing)
     with Socket(reviewing) as provider, Socket(reviewing) as newcomer:

@@ -1,3 +1,5 @@
+import signal
+
 from discovery import Registration
 from tests.server.support import Http, path, sdk
 from tests.support import wait_until
@@ -24,6 +26,11 @@ def test_a_consul_fleet_is_followed_marked_and_governed(name):
 
             source.kill()
             wait_until(lambda: http("GET", "/v1/summary")["mirrors"][0]["error"])
+            assert http.statuses(later.service_id) == {"2": "UP"}
+            server.process.signal(signal.SIGTERM)
+            server.process.wait()
+            server.kill()
+            server.start()
             assert http.statuses(later.service_id) == {"2": "UP"}
 
 

@@ -134,11 +134,12 @@ async def opened(file):
         (lambda file: file.write_bytes(b"not a database" * 500), "damaged"),
         (lambda file: file.write_bytes(file.read_bytes()[:5000]), "damaged"),
         (lambda file: file.write_bytes(b"S"), "damaged"),
+        (lambda file: file.write_bytes(b""), "damaged"),
         (lambda file: file.write_bytes(file.read_bytes()[:4096].ljust(file.stat().st_size, b"x")), "damaged"),
         (lambda file: run_sql(file, "UPDATE items SET value = x'7b'"), "damaged"),
         (lambda file: run_sql(file, "PRAGMA user_version = 9"), "schema 9"),
     ],
-    ids=["garbage", "cut", "one byte", "overwritten", "row", "newer"],
+    ids=["garbage", "cut", "one byte", "empty", "overwritten", "row", "newer"],
 )
 async def test_a_damaged_file_is_named_and_left_alone(tmp_path, damage, named):
     database, table, store = await opened(file := tmp_path / "registry.db")

@@ -118,9 +118,13 @@ async def renew(call: Call) -> Lease:
 @routes.add("DELETE", INSTANCE)
 async def deregister(call: Call) -> None:
     """End the instance's lease, or remove a persistent one."""
-    await call.server.operations.revoke(call.caller, call.key)
-    if call.key in call.server.persistent.table.rows:
-        await call.server.operations.forget(call.caller, call.namespace, [call.key[1:]])
+    server = call.server
+    await server.operations.revoke(call.caller, call.key)
+    if call.key in server.persistent.table.rows:
+        await server.operations.forget(call.caller, call.namespace, [call.key[1:]])
+    entry = server.registry.service(call.namespace, call.name).entries.get(call.key[2])
+    if entry and entry.holder.kind in ("connection", "nacos", "mirror", "peer"):
+        raise ValidationError(f"{call.key[2]!r} stays listed while its owner holds it: stop it, or drain it")
 
 
 @routes.add("GET", "/v1/prometheus")
