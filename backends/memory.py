@@ -79,12 +79,9 @@ class MemoryBackend(Backend):
     def set_drained(self, service_id: str, instance_id: str, drained: bool) -> None:
         with self._store.lock:
             instance = self._store.services.get(service_id, {}).get(instance_id)
-            if not drained:
-                self._store.drained.discard((service_id, instance_id))
-            elif instance:
-                self._store.drained.add(instance.key)
-            else:
+            if not instance and (drained or (service_id, instance_id) not in self._store.drained):
                 raise NotRegisteredError(f"{service_id!r} has no instance {instance_id!r}")
+            (self._store.drained.add if drained else self._store.drained.discard)((service_id, instance_id))
             if instance:
                 self._announce(instance)
 

@@ -58,6 +58,8 @@ class Backend(DiscoveryClient, ServiceRegistry):
     has_namespaces: ClassVar[bool] = True
     remote: ClassVar[bool] = True
     """The list lives elsewhere and can be lost: keep it on disk, and distrust it after an outage."""
+    governs: ClassVar[bool] = False
+    """Its operators can override weights and metadata, so among several registries its record counts."""
     default_drain: float = 2.0
     """Seconds until every caller has learnt of a deregistration."""
     default_hold_back: float = 15.0
@@ -132,7 +134,7 @@ class Backend(DiscoveryClient, ServiceRegistry):
     def set_drained(self, service_id: str, instance_id: str, drained: bool) -> None:
         """An operator's drain of anyone's instance. It reads as `OUT_OF_SERVICE`, and outlives the entry.
 
-        Draining an instance that is not listed raises `NotRegisteredError`.
+        It raises `NotRegisteredError` for an instance that is not listed, unless this ends its stored drain.
         """
         raise UnsupportedError(f"{self.description} cannot store a drain")
 

@@ -51,7 +51,9 @@ class Drains:
     def set(self, name: str, instance_id: str, drained: bool) -> None:
         deadline = self._agents.deadline()
         entry = self._catalog.entries(name, deadline).get(instance_id)
-        if drained and not entry:
+        if not entry and (
+            drained or self._agents.ask().kv.get(key(name, instance_id), dc=self._datacenter).status == 404
+        ):
             raise NotRegisteredError(f"{name!r} has no instance {instance_id!r}")
         # The key first: an owner that sees the maintenance mode and no key takes the drain to be over.
         kept = self._store(key(name, entry.instance.instance_id if entry else instance_id), entry, drained)

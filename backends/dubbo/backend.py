@@ -169,9 +169,12 @@ class DubboBackend(TreeBackend):
                 if category == CONFIGURATORS
                 and record.url.parameters.get(DRAIN) == tag(str(record.key), instance_id)
             ]
-            return writing.remove(tree.connection, rules)
+            if rules:
+                return writing.remove(tree.connection, rules)
         for category, record in found:
             if category == PROVIDERS and record.instance.instance_id == instance_id:
+                if not drained:
+                    return None
                 rule = Node(f"{directory}/{records.drain_rule(record).node_name}")
                 return self._put_drain(tree.connection, rule, like=self._root)
         raise NotRegisteredError(f"{service_id!r} has no provider {instance_id!r}")

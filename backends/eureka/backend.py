@@ -119,12 +119,11 @@ class EurekaBackend(Backend):
     def set_drained(self, service_id: str, instance_id: str, drained: bool) -> None:
         deadline = self._deadline()
         entry = self._find(service_id, instance_id, deadline)
-        if drained:
-            if not entry or entry.left or not self._override(entry, deadline):
-                raise NotRegisteredError(f"{service_id!r} has no instance {instance_id!r}")
-        elif entry and entry.left:
+        if not entry or (drained and (entry.left or not self._override(entry, deadline))):
+            raise NotRegisteredError(f"{service_id!r} has no instance {instance_id!r}")
+        if entry.left:
             self._send("DELETE", entry.key.path, "resume", deadline)
-        elif entry and entry.overridden:
+        elif entry.overridden and not drained:
             status = records.stored_status(entry.own_status)
             self._send("DELETE", f"{entry.key.path}/status", "resume", deadline, {"value": status.value})
 

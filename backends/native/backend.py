@@ -49,6 +49,8 @@ class _Options(msgspec.Struct):
 
 
 class NativeBackend(Backend):
+    governs = True
+
     def __init__(self, url: RegistryUrl, settings: Settings) -> None:
         super().__init__(url, settings)
         url.parse_options(_Options)

@@ -55,8 +55,9 @@ class Wire:
         while not (events := protocol.events_received()) and not protocol.handshake_exc:
             link.settimeout(max(0.001, deadline - time.monotonic()))
             if not (data := link.recv(_CHUNK)):
+                wanted = "a client certificate (cert_file)" if context else "TLS"
                 raise ConnectionError(
-                    "the connection was closed before the server answered; is TLS expected?"
+                    f"the connection was closed before the server answered; is {wanted} expected?"
                 )
             protocol.receive_data(data)
         if protocol.handshake_exc:

@@ -104,12 +104,12 @@ class ZookeeperBackend(TreeBackend):
         marker = f"{self._drains(service_id)}/{entry_name(instance_id)}"
         paths = [f"{directory}/{entry_name(instance_id)}" for directory in self._directories(service_id)]
         entries = writing.read(connection, paths) if instance_id else {}
-        if not drained:
-            writing.remove(connection, [marker] if instance_id else [])
-        elif entries:
+        if not entries and (drained or not instance_id or not writing.read(connection, [marker])):
+            raise NotRegisteredError(f"{service_id!r} has no instance {instance_id!r}")
+        if drained:
             self._put_drain(connection, Node(marker), like=next(iter(entries)).rpartition("/")[0])
         else:
-            raise NotRegisteredError(f"{service_id!r} has no instance {instance_id!r}")
+            writing.remove(connection, [marker])
         # Spring's callers read only the entry. If its owner has just rewritten it, that version stands.
         changes = [
             SetData(path, curator.with_drain(data, drained), stat.version)

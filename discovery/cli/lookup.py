@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from discovery import ServiceInstance, Snapshot, Status
+from discovery import RegistryUnavailableError, ServiceInstance, Snapshot, Status
 from discovery.cli.common import Json, Name, Namespace, Url, connect, print_json, print_table, say
 from discovery.model import EVERY_SERVICE
 
@@ -43,6 +43,8 @@ def instances(
     with connect(url, namespace) as discovery:
         snapshot = discovery.client.snapshot(name)
     listed = sorted(snapshot.instances if up else snapshot.all_instances, key=lambda each: each.instance_id)
+    if snapshot.stale and not snapshot.known:
+        raise RegistryUnavailableError(f"no instance of {name} is known, but a registry is out of reach")
     if snapshot.stale:
         say("The registry cannot vouch for this list at the moment.", error=True)
     if as_json:

@@ -6,7 +6,7 @@ import typer
 
 from discovery import Split, ValidationError
 from discovery.balancing.settings import STRATEGIES
-from discovery.cli.common import InstanceId, Name, Namespace, Url, connect, say
+from discovery.cli.common import InstanceId, Json, Name, Namespace, Url, connect, print_json, say
 from discovery.cli.rest import Rest, path_of
 from discovery.model import check_weight
 
@@ -18,19 +18,23 @@ _NUMBERS = {"ignore_unknown_options": True}
 
 
 @app.command()
-def drain(name: Name, instance_id: InstanceId, url: Url = None, namespace: Namespace = None) -> None:
+def drain(
+    name: Name, instance_id: InstanceId, url: Url = None, namespace: Namespace = None, as_json: Json = False
+) -> None:
     """Take an instance out of rotation until it is resumed, even if it restarts."""
     with connect(url, namespace) as discovery:
         discovery.backend.set_drained(name, instance_id, True)
-    say(f"Drained {instance_id}.")
+    _done(as_json, f"Drained {instance_id}.")
 
 
 @app.command()
-def resume(name: Name, instance_id: InstanceId, url: Url = None, namespace: Namespace = None) -> None:
+def resume(
+    name: Name, instance_id: InstanceId, url: Url = None, namespace: Namespace = None, as_json: Json = False
+) -> None:
     """End a drain."""
     with connect(url, namespace) as discovery:
         discovery.backend.set_drained(name, instance_id, False)
-    say(f"Resumed {instance_id}.")
+    _done(as_json, f"Resumed {instance_id}.")
 
 
 @app.command()
@@ -43,27 +47,31 @@ def approve(
     ] = None,
     url: Url = None,
     namespace: Namespace = None,
+    as_json: Json = False,
 ) -> None:
     """Let callers have an instance that is under review."""
     if (instance_id is None) == (whole is None):
         raise ValidationError("give either an instance's id or --all")
     if whole is None:
         Rest(url, namespace).call("POST", f"{path_of(name, instance_id)}/approve")
-        say(f"Approved {instance_id}.")
+        _done(as_json, f"Approved {instance_id}.")
     else:
         Rest(url, namespace).call("PUT", f"{path_of(name)}/approval", {"approved": whole})
-        say(
+        _done(
+            as_json,
             f"Every instance of {name} is approved."
             if whole
-            else f"Instances of {name} are reviewed one by one."
+            else f"Instances of {name} are reviewed one by one.",
         )
 
 
 @app.command()
-def reject(name: Name, instance_id: InstanceId, url: Url = None, namespace: Namespace = None) -> None:
+def reject(
+    name: Name, instance_id: InstanceId, url: Url = None, namespace: Namespace = None, as_json: Json = False
+) -> None:
     """Keep an instance from callers until it is approved."""
     Rest(url, namespace).call("POST", f"{path_of(name, instance_id)}/reject")
-    say(f"Rejected {instance_id}.")
+    _done(as_json, f"Rejected {instance_id}.")
 
 
 @app.command(context_settings=_NUMBERS)
@@ -75,11 +83,12 @@ def weight(
     ],
     url: Url = None,
     namespace: Namespace = None,
+    as_json: Json = False,
 ) -> None:
     """Set an instance's share of the traffic."""
     number = None if value == CLEAR else check_weight(_number("weight", value))
     Rest(url, namespace).call("PUT", f"{path_of(name, instance_id)}/weight", {"weight": number})
-    say(f"{instance_id} has {'its own weight' if number is None else f'the weight {number:g}'}.")
+    _done(as_json, f"{instance_id} has {'its own weight' if number is None else f'the weight {number:g}'}.")
 
 
 @app.command()
@@ -91,11 +100,15 @@ def metadata(
     ] = None,
     url: Url = None,
     namespace: Namespace = None,
+    as_json: Json = False,
 ) -> None:
     """Lay metadata over an instance's own, in place of what was laid over it before."""
     overlay = dict(map(_pair, pairs or ()))
     Rest(url, namespace).call("PUT", f"{path_of(name, instance_id)}/metadata", {"metadata": overlay})
-    say(f"{instance_id} has its own metadata{f', with {len(overlay)} laid over it' if overlay else ''}.")
+    _done(
+        as_json,
+        f"{instance_id} has its own metadata{f', with {len(overlay)} laid over it' if overlay else ''}.",
+    )
 
 
 @app.command()
@@ -104,12 +117,11 @@ def strategy(
     value: Annotated[str, typer.Argument(metavar="STRATEGY", help=f"{', '.join(STRATEGIES)} or {CLEAR}.")],
     url: Url = None,
     namespace: Namespace = None,
+    as_json: Json = False,
 ) -> None:
     """Set how a service's callers balance. A caller's own setting wins."""
-    Rest(url, namespace).call(
-        "PUT", f"{path_of(name)}/strategy", {"strategy": None if value == CLEAR else value}
-    )
-    say(f"Callers of {name} use the {value} strategy.")
+    _set_rule(Rest(url, namespace), name, "strategy", {"strategy": None if value == CLEAR else value})
+    _done(as_json, f"Callers of {name} use the {value} strategy.")
 
 
 @app.command(context_settings=_NUMBERS)
@@ -119,16 +131,31 @@ def split(
     percent: Annotated[str, typer.Argument(help=f"0 rolls back; '{CLEAR}' removes the rule.")],
     url: Url = None,
     namespace: Namespace = None,
+    as_json: Json = False,
 ) -> None:
     """Send a share of the calls to the instances with this metadata, however many they are."""
     key, value = _pair(match)
     if percent == CLEAR:
         Rest(url, namespace).call("DELETE", f"{path_of(name)}/splits", key=key, value=value)
-        say(f"{name} has no rule for {match}.")
+        _done(as_json, f"{name} has no rule for {match}.")
     else:
         rule = Split(key, value, _number("percent", percent.removesuffix("%")))
-        Rest(url, namespace).call("PUT", f"{path_of(name)}/splits", rule)
-        say(f"{rule.percent:g}% of the calls to {name} go to {match}.")
+        _set_rule(Rest(url, namespace), name, "splits", rule)
+        _done(as_json, f"{rule.percent:g}% of the calls to {name} go to {match}.")
+
+
+def _set_rule(rest: Rest, name: str, kind: str, rule: object) -> None:
+    """A rule may come before its service, so a mistyped name is no error."""
+    rest.call("PUT", f"{path_of(name)}/{kind}", rule)
+    if not rest.call("GET", path_of(name))["instances"]:
+        say(f"{name} has no instance at the moment: check its name.", error=True)
+
+
+def _done(as_json: bool, message: str) -> None:
+    if as_json:
+        print_json({"message": message})
+    else:
+        say(message)
 
 
 def _number(field: str, text: str) -> float:

@@ -76,9 +76,11 @@ class CompositeBackend(Backend):
 
         def report(trigger: Snapshot | None = None) -> None:
             with lock:
-                snapshots = [snapshot for link in links if (snapshot := link.client.peek(service_id))]
+                known = {link: snapshot for link in links if (snapshot := link.client.peek(service_id))}
+                snapshots = list(known.values())
+                governed = [snapshot for link, snapshot in known.items() if link.backend.governs]
                 sink.replace(
-                    merger.merge(snapshots, trigger),
+                    merger.merge(snapshots, trigger, governed),
                     policy=next((each.policy for each in snapshots if each.policy != NO_POLICY), NO_POLICY),
                     stale=len(snapshots) < len(links) or any(each.stale for each in snapshots),
                 )
@@ -126,10 +128,21 @@ class CompositeBackend(Backend):
         calls = self._start(
             self.links, lambda link: link.backend.set_drained(service_id, instance_id, drained)
         )
+        done = [
+            link.backend.description
+            for link, call in zip(self.links, calls, strict=True)
+            if not call.exception()
+        ]
         errors = [error for call in calls if (error := call.exception())]
-        for error in sorted(errors, key=lambda error: isinstance(error, UnsupportedError)):
-            if len(errors) == len(calls) or not isinstance(error, UnsupportedError | NotRegisteredError):
+        for error in sorted(
+            errors, key=lambda e: (isinstance(e, UnsupportedError), isinstance(e, NotRegisteredError))
+        ):
+            if not done:
                 raise error
+            if not isinstance(error, UnsupportedError | NotRegisteredError):
+                raise type(error)(
+                    f"changed in {' and '.join(done)}, but not everywhere, so try again: {error}"
+                )
 
     def abandon(self) -> None:
         for link in self.links:

@@ -15,8 +15,13 @@ class Merger:
         self._departed: set[str] = set()
         """Addresses that a working source saw leave, and that only stale ones still list."""
 
-    def merge(self, snapshots: Sequence[Snapshot], trigger: Snapshot | None = None) -> list[ServiceInstance]:
-        """`trigger` is the change that calls for this merge."""
+    def merge(
+        self,
+        snapshots: Sequence[Snapshot],
+        trigger: Snapshot | None = None,
+        governed: Sequence[Snapshot] = (),
+    ) -> list[ServiceInstance]:
+        """`trigger` is the change that calls for this merge. Weights and metadata in `governed` win."""
         for snapshot in (*snapshots, trigger):
             if snapshot and not snapshot.stale:
                 self._departed.update(instance.address for instance in snapshot.removed)
@@ -31,6 +36,12 @@ class Merger:
                 if address not in self._departed and (address not in best or rank > best[address][0]):
                     best[address] = rank, instance
         merged = {address: instance for address, (_, instance) in best.items()}
+        for snapshot in reversed(governed):
+            for instance in snapshot.all_instances:
+                if (other := merged.get(instance.address, instance)) is not instance:
+                    merged[instance.address] = other.replace(
+                        weight=instance.weight, metadata=instance.metadata
+                    )
 
         for snapshot in snapshots if self._first_only else ():
             own = {

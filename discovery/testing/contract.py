@@ -185,8 +185,9 @@ class BackendContract:
                 with pytest.raises(UnsupportedError):
                     consumer.backend.set_drained(*me.key, True)
                 return
-            with pytest.raises(NotRegisteredError):
-                consumer.backend.set_drained(me.service_id, "nobody", True)
+            for drained in (True, False):
+                with pytest.raises(NotRegisteredError):
+                    consumer.backend.set_drained(me.service_id, "nobody", drained)
             consumer.backend.set_drained(*me.key, True)
             _wait_for_ports(consumer, me.service_id)
         wait_until(lambda: not consumer.client.snapshot(me.service_id).known)

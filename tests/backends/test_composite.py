@@ -1,6 +1,7 @@
 import uuid
 
 import pytest
+import requests
 
 from discovery import ConfigurationError, Discovery, Registration, RegistryUnavailableError, Status
 from discovery.testing.contract import BackendContract
@@ -93,6 +94,8 @@ def test_each_registry_fails_on_its_own(urls):
         wait_until(lambda: ports(both) == [8001] and not both.client.snapshot("orders").stale)
         server.kill()
         wait_until(lambda: both.client.snapshot("orders").stale)
+        with pytest.raises(RegistryUnavailableError, match="changed in memory"):
+            both.backend.set_drained(*ME.key, False)
         both.registry.register(ME.replace(port=8002))
         both.registry.deregister(ME)
         # The lost registry's last list still has the first instance; the working one knows better.
@@ -109,3 +112,14 @@ def test_a_frozen_registry_does_not_hide_the_other(urls, sources):
         assert ports(both) == [8001]
         both.registry.register(ME.replace(port=8002))
         wait_until(lambda: ports(both) == [8001, 8002])
+
+
+def test_an_operators_weight_counts_in_any_order_and_through_an_outage(urls):
+    with real_registry("native") as server, Discovery([urls[0], server.url]) as both:
+        both.registry.register(ME)
+        path = f"{server.http}/v1/services/orders/instances/{ME.instance_id}/weight"
+        wait_until(lambda: requests.put(path, json={"weight": 0}).ok)
+        wait_until(lambda: both.client.get_instances("orders")[0].weight == 0)
+        server.kill()
+        wait_until(lambda: both.client.snapshot("orders").stale)
+        assert both.client.get_instances("orders")[0].weight == 0

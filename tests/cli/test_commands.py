@@ -75,7 +75,7 @@ def test_watching(sdk, spawn, options):
 def test_steering(sdk):
     run("drain", "orders", "a/1")
     assert shown(sdk).status is Status.OUT_OF_SERVICE
-    run("resume", "orders", "a/1")
+    assert json.loads(run("resume", "orders", "a/1", "--json")) == {"message": "Resumed a/1."}
     run("weight", "orders", "a/1", "2.5")
     run("metadata", "orders", "a/1", "zone=a=b")
     assert shown(sdk) == ME.to_instance().replace(weight=2.5, metadata={"v": "1", "zone": "a=b"})
