@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from discovery.errors import DiscoveryError
-from discovery.interfaces import off_loop
 from discovery.lifecycle.hook import Hook
 from discovery.lifecycle.servers.base import running_loop
+from discovery.offloading import off_loop
 
 __all__ = ["DiscoveryMiddleware"]
 
@@ -38,8 +38,8 @@ class DiscoveryMiddleware:
             return await self._lifespan(scope, receive, send)
         if scope["type"] == "http":
             if not self._called:
+                await _aside(self.hook.on_first_request)
                 self._called = True
-                self.hook.on_first_request()
             path = self.hook.health_path
             if path and scope["path"].endswith(path) and _asks_for(scope, path):
                 return await self._health(scope, receive, send)

@@ -36,8 +36,8 @@ class DiscoveryMiddleware:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         hook = self.hook
         if not self._called:
-            self._called = True
             hook.on_first_request()
+            self._called = True
         hook.requests.add(token := object())
         try:
             if environ.get("PATH_INFO") == hook.health_path and environ["REQUEST_METHOD"] in ("GET", "HEAD"):

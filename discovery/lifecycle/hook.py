@@ -109,8 +109,10 @@ class Hook(AbstractAutoServiceRegistration):
             self.discovery.close()  # the signal will end the process, with no exit handlers
 
     def on_first_request(self) -> None:
-        """A server that was not recognised would otherwise go unregistered without a word."""
-        if self.active and self._taken_in is None and ports.listening():
+        if run := self._current():
+            run.await_record()
+        # A server that was not recognised would otherwise go unregistered without a word.
+        elif self.active and self._taken_in is None and ports.listening():
             logger.warning(
                 "%r is not registered, since no server that the hook knows is running it: start the server "
                 "with `discovery run`, and set advertise_port if it has several ports",
@@ -217,7 +219,7 @@ class Hook(AbstractAutoServiceRegistration):
         server = self._server
         if threading.current_thread() is not threading.main_thread() and self._unlisted_drain():
             logger.warning(
-                "%r cannot drain on a signal, since its server is not on the main thread: use `discovery run`",
+                "%r cannot drain, since its server is not on the main thread: use `discovery run`",
                 self.settings.name,
             )
         return SignalChain(server.signals, drain, loop=server.loop, echoes=server.master is not None)

@@ -22,6 +22,7 @@ NO_PORT_SECONDS = 10.0
 """After this long without a port, say so."""
 LISTENER_SECONDS = 10.0
 CATCH_UP_SECONDS = 0.3
+RECORD_SECONDS = 1.0
 
 
 class State(enum.StrEnum):
@@ -43,6 +44,7 @@ class Run:
         self.announced: Registration | None = None
         self.attempted = threading.Event()
         self._located = threading.Event()
+        self._described = threading.Event()
         self._changed = threading.Event()
         self._lock = threading.RLock()
         self._records: Records = ()
@@ -65,6 +67,12 @@ class Run:
     def begin(self) -> None:
         self.signals = self._owner._chain(lambda fatal: self._owner._on_signal(self, fatal))
         self._thread.start()
+
+    def await_record(self) -> None:
+        """A worker may get a request before this has found its port, and a handler may want the record."""
+        if self._holder and not self._problem:
+            self._changed.set()
+            self._described.wait(RECORD_SECONDS)
 
     def leave(self, *, drain: bool, within: float = float("inf")) -> None:
         deadline = time.monotonic() + within
@@ -134,6 +142,7 @@ class Run:
             if str(error) != str(self._problem):
                 logger.error("%r is not registered: %s", self._owner.settings.name or "the app", error)
             self._problem = error
+            self._described.set()
             return
         self._problem = None
         self._publish(event := events.InstancePreRegisteredEvent(registration))
@@ -148,6 +157,7 @@ class Run:
             management = None
         self._records = (registration, management) if management else (registration,)
         self._owner.discovery.registration = registration
+        self._described.set()
 
     def _advance(self, healthy: bool) -> None:
         if not self._holder:

@@ -239,3 +239,8 @@ def test_a_backends_own_registration_reaches_the_keeper(launch, watcher):
 def test_a_worker_follows_what_its_master_looked_up_before_forking(launch, watcher, name, server):
     app = watcher.wait_for(launch(server, APP_LOOK_UP=name))
     wait_until(lambda: app.call(f"/lookup/{name}").json() == [app.port])
+
+
+def test_a_fresh_workers_first_request_has_the_record(launch, watcher):
+    app = watcher.wait_for(launch(f"{GUNICORN} --max-requests 1 flask_app:app"))
+    assert [app.call("/status/UP", "POST").status_code for _ in range(4)] == [200] * 4
