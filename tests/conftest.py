@@ -1,5 +1,6 @@
 import contextlib
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -13,9 +14,9 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("discovery.testing.contract", "tests.faults.outages")
 
 # A developer's own settings must not reach a test, nor a test their registry.
-for name in list(os.environ):
-    if name.startswith(("DISCOVERY_", "CONSUL_")):
-        del os.environ[name]
+for variable in list(os.environ):
+    if variable.startswith(("DISCOVERY_", "CONSUL_")):
+        del os.environ[variable]
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,17 @@ def isolated(tmp_path_factory, monkeypatch):
     yield
     if default := discovery.set_default(None):
         default.close()
+
+
+@pytest.fixture
+def name():
+    """A service of the test's own, so that tests can share a server."""
+    return f"orders-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def me(name):
+    return discovery.Registration(service_id=name, host="127.0.0.1", port=8001)
 
 
 @pytest.fixture

@@ -2,12 +2,11 @@
 
 import http.server
 import threading
-import uuid
 
 import psutil
 import pytest
 
-from discovery import ConfigurationError, Discovery, Registration, Status, ValidationError
+from discovery import ConfigurationError, Discovery, Status, ValidationError
 from discovery.backends.consul import ConsulRegistration, HttpCheck
 from discovery.testing.contract import BackendContract
 from tests.support import free_port, wait_until
@@ -38,16 +37,6 @@ class TestConsulOverSharedQueries(BackendContract):
 def discovery(consul):
     with Discovery(consul.url) as discovery:
         yield discovery
-
-
-@pytest.fixture
-def name():
-    return f"orders-{uuid.uuid4().hex[:8]}"
-
-
-@pytest.fixture
-def me(name):
-    return Registration(service_id=name, host="127.0.0.1", port=8001)
 
 
 def health(consul, name, **params):

@@ -1,11 +1,10 @@
 """A real server with a real client agent beside it."""
 
 import time
-import uuid
 
 import pytest
 
-from discovery import Discovery, Registration, Status, UnsupportedError
+from discovery import Discovery, Status, UnsupportedError
 from tests.support import wait_until
 from tests.support.registries.consul import Server
 
@@ -33,11 +32,6 @@ def agent(shared_agent):
 def operator(server):
     with Discovery(server.url) as operator:
         yield operator
-
-
-@pytest.fixture
-def me():
-    return Registration(service_id=f"orders-{uuid.uuid4().hex[:8]}", host="127.0.0.1", port=8001)
 
 
 def test_a_drain_reaches_an_agent_that_the_operator_cannot(agent, operator, me):

@@ -9,7 +9,6 @@ from discovery import (
     AuthError,
     ConfigurationError,
     Discovery,
-    Registration,
     RegistryUnavailableError,
     Status,
     ValidationError,
@@ -45,11 +44,6 @@ def consul(files):
         wait_until(lambda: server.api("GET", "acl/tokens").ok)
         server.tls_host = f"127.0.0.1:{server.config['ports']['https']}"
         yield server
-
-
-@pytest.fixture
-def me():
-    return Registration(service_id=f"orders-{uuid.uuid4().hex[:8]}", host="127.0.0.1", port=8001)
 
 
 def issue_token(consul, rules):

@@ -1,11 +1,10 @@
 """Against a real Eureka server."""
 
 import time
-import uuid
 
 import pytest
 
-from discovery import Discovery, Registration, RegistryUnavailableError, Status, ValidationError
+from discovery import Discovery, RegistryUnavailableError, Status, ValidationError
 from discovery.testing.contract import BackendContract
 from tests.support import free_port, wait_until
 from tests.support.registries import real_registry
@@ -26,11 +25,6 @@ def url(server):
 def discovery(url):
     with Discovery(url, disk_cache=False) as discovery:
         yield discovery
-
-
-@pytest.fixture
-def me():
-    return Registration(service_id=f"orders-{uuid.uuid4().hex[:8]}", host="127.0.0.1", port=8001)
 
 
 def path(registration):

@@ -3,7 +3,6 @@
 import signal
 import socket
 import sys
-import uuid
 from unittest.mock import Mock
 
 import pytest
@@ -41,11 +40,6 @@ def here(lan):
 @pytest.fixture
 def there(lan):
     return lan.hosts[1]
-
-
-@pytest.fixture
-def name():
-    return f"orders-{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture

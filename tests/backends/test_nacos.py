@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import uuid
 
 import pytest
 import requests
@@ -14,7 +13,6 @@ from discovery import (
     AuthError,
     ConfigurationError,
     Discovery,
-    Registration,
     RegistryUnavailableError,
     Status,
     ValidationError,
@@ -44,11 +42,6 @@ class TestContract(BackendContract):
 def connect(url):
     with contextlib.ExitStack() as stack:
         yield lambda query="", **settings: stack.enter_context(Discovery(url + query, **settings))
-
-
-@pytest.fixture
-def me():
-    return Registration(service_id=f"orders-{uuid.uuid4().hex[:8]}", host="127.0.0.1", port=8001)
 
 
 def listed(discovery, name):

@@ -1,7 +1,6 @@
 """The contract, and living in one tree with Spring Cloud and other tools."""
 
 import json
-import uuid
 
 import pytest
 from hypothesis import given
@@ -33,11 +32,6 @@ def zk(server):
 def d(server):
     with Discovery(server.url, disk_cache=False) as discovery:
         yield discovery
-
-
-@pytest.fixture
-def name():
-    return f"billing-{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 import time
-import uuid
 
 import pytest
 import trustme
@@ -14,7 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from kazoo.exceptions import NoAuthError
 from kazoo.security import make_digest_acl
 
-from discovery import AuthError, Discovery, Registration, RegistryUnavailableError
+from discovery import AuthError, Discovery, RegistryUnavailableError
 from tests.support import free_port, wait_until
 from tests.support.registries import real_registry, zookeeper
 
@@ -35,11 +34,6 @@ def zk(server):
 def connect(server):
     with contextlib.ExitStack() as stack:
         yield lambda url=server.url, **more: stack.enter_context(Discovery(url, disk_cache=False, **more))
-
-
-@pytest.fixture
-def me():
-    return Registration(service_id=f"orders-{uuid.uuid4().hex[:8]}", host="127.0.0.1", port=8001)
 
 
 def owner(zk, registration):

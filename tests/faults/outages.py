@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 import time
-import uuid
 
 import pytest
 
@@ -67,10 +66,6 @@ class Outages:
         yield shared_server
         if shared_server.process:
             shared_server.thaw()
-
-    @pytest.fixture
-    def name(self):
-        return f"orders-{uuid.uuid4().hex[:8]}"
 
     @pytest.fixture
     def start_providers(self, server, name, spawn):

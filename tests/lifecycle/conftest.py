@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 
 import pytest
 
@@ -7,18 +6,11 @@ from discovery import Discovery
 from tests.support.registries.native import Server
 from tests.support.rolling import App, Watcher
 
-_numbers = itertools.count()
-
 
 @pytest.fixture(scope="package")
 def registry():
     with Server() as server:
         yield server
-
-
-@pytest.fixture
-def name():
-    return f"app-{next(_numbers)}"
 
 
 @pytest.fixture

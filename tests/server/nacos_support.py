@@ -3,12 +3,10 @@
 import contextlib
 import json
 import queue
-import uuid
 
 import grpc
 import pytest
 
-from discovery import Registration
 from discovery.nacos.payload import STREAM_METHOD, UNARY_METHOD, pack, unpack
 
 
@@ -64,13 +62,3 @@ def ports_of(hosts):
 def raw():
     with contextlib.ExitStack() as stack:
         yield lambda port, **options: stack.enter_context(contextlib.closing(Raw(port, **options)))
-
-
-@pytest.fixture
-def name():
-    return f"orders-{uuid.uuid4().hex[:8]}"
-
-
-@pytest.fixture
-def me(name):
-    return Registration(service_id=name, host="127.0.0.1", port=8001)

@@ -9,7 +9,7 @@ from tests.server import nacos_support
 from tests.support import wait_until
 from tests.support.registries.nacos import Door, call_http
 
-raw, name, me = nacos_support.raw, nacos_support.name, nacos_support.me
+raw = nacos_support.raw
 
 
 ROLES = ("read", "register", "admin")

@@ -19,7 +19,7 @@ from tests.server.nacos_support import ports_of
 from tests.support import wait_until
 from tests.support.registries.nacos import Door, call_http
 
-raw, name, me = nacos_support.raw, nacos_support.name, nacos_support.me
+raw = nacos_support.raw
 
 
 @pytest.fixture(scope="module")

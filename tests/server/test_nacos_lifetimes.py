@@ -18,7 +18,7 @@ from tests.support import await_until, free_port, wait_until
 from tests.support.etcd import Etcd
 from tests.support.registries.nacos import Door, call_http
 
-raw, name, me = nacos_support.raw, nacos_support.name, nacos_support.me
+raw = nacos_support.raw
 
 
 def test_a_restart_keeps_entries_and_costs_callers_no_instance(raw, me):

@@ -1,35 +1,36 @@
 """A real etcd, of one member or several. Set ETCD_BINARY to try another version."""
 
 import os
-import shutil
-import signal
 import subprocess
-import tempfile
-from pathlib import Path
 
 from tests.support.ports import free_port
 from tests.support.processes import Process, require
+from tests.support.registries import RealRegistry
 
 
-class Etcd:
+class Etcd(RealRegistry):
     """One member, which tests can kill, empty and freeze. Its address never changes."""
+
+    scheme = "etcd"
 
     def __init__(self, *flags, host="127.0.0.1", spawn=Process, tls=None):
         """`spawn` may be a network namespace's. `tls` is (CA, server's PEM, client's PEM), as paths."""
         self.binary = os.environ.get("ETCD_BINARY") or require("etcd", "install Debian's etcd-server")
-        self.address = f"{host}:{free_port()}"
-        self.url = f"{'https' if tls else 'http'}://{self.address}"
+        super().__init__()
+        self.address, self._tls = f"{host}:{self.port}", tls
         self.peer_url = f"http://127.0.0.1:{free_port()}"
         self.name = self.address.replace(":", "-")
         self.members = [self]
-        self.folder = Path(tempfile.mkdtemp(prefix="discovery-test-etcd-"))
-        self.process = None
         self._spawn, self._flags, self._client_flags = spawn, list(flags), []
         if tls:
             ca, server, client = tls
             self._flags += [f"--trusted-ca-file={ca}", f"--cert-file={server}", f"--key-file={server}"]
             self._flags += ["--client-cert-auth"]
             self._client_flags = [f"--cacert={ca}", f"--cert={client}", f"--key={client}"]
+
+    @property
+    def url(self):
+        return f"{'https' if self._tls else 'http'}://{self.address}"
 
     def launch(self):
         self.process = self._spawn(
@@ -44,15 +45,12 @@ class Etcd:
             "--logger=zap",
             *self._flags,
         )
+        return self.process
 
     def wait_until_ready(self):
         serving = ("serving client traffic", "serving client requests")
         self.process.wait_for(lambda: any(text in self.process.output for text in serving), what="etcd")
         return self
-
-    def start(self):
-        self.launch()
-        return self.wait_until_ready()
 
     def ctl(self, *arguments, input=None):
         etcdctl = require("etcdctl", "install Debian's etcd-client")
@@ -60,35 +58,6 @@ class Etcd:
         done = subprocess.run(command, input=input, capture_output=True, text=True, timeout=60)
         assert done.returncode == 0, done.stderr
         return done.stdout
-
-    def kill(self):
-        if self.process:
-            self.process.close()
-            self.process = None
-
-    def start_empty(self):
-        shutil.rmtree(self.folder / "data")
-        return self.start()
-
-    def freeze(self):
-        self.process.signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.signal(signal.SIGCONT)
-
-    def close(self):
-        self.kill()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self):
-        try:
-            return self.start()
-        except BaseException:
-            self.close()
-            raise
-
-    def __exit__(self, *exc_info):
-        self.close()
 
 
 class EtcdCluster:
