@@ -236,15 +236,15 @@ class CachedClient(DiscoveryClient, Subscription):
 
     def _publish(self, snapshot: Snapshot) -> None:
         self._snapshots[snapshot.service_id] = snapshot
-        for subscription in self._subscriptions.get(snapshot.service_id, ()):
-            subscription.offer(snapshot)
-        if snapshot.known or snapshot.removed:
-            for subscription in self._subscriptions.get(EVERY_SERVICE, ()):
-                subscription.offer(snapshot)
         if not snapshot.stale:
             self._inherited.pop(snapshot.service_id, None)
         if self._saver:
             self._saver.offer(snapshot)
+        if snapshot.known or snapshot.removed:
+            for subscription in self._subscriptions.get(EVERY_SERVICE, ()):
+                subscription.offer(snapshot)
+        for subscription in self._subscriptions.get(snapshot.service_id, ()):
+            subscription.offer(snapshot)
 
     def _report(self, service_id: str, error: DiscoveryError | None) -> None:
         if isinstance(error, ValidationError) or self._closed:

@@ -27,6 +27,7 @@ from discovery.server.doors.guard import guard, http_logger, is_loopback
 from discovery.server.doors.link import Links
 from discovery.server.doors.polls import Polls
 from discovery.server.doors.rest import add_routes
+from discovery.server.doors.routes import Route
 from discovery.server.doors.websocket import WebSocketDoor
 from discovery.server.events import Dismissed
 from discovery.server.governance import Governance
@@ -61,6 +62,8 @@ class Server:
         self.tls = _tls_context(options)
         self.metrics = CollectorRegistry()
         self.responses: Counter[int] = Counter()
+        self.routes: list[Route] = []
+        """Those that the OpenAPI description covers."""
         self.summary: dict[str, Callable[[], object]] = {}
         """What parts add to `GET /v1/summary`."""
         self.store: Store | None = None

@@ -33,7 +33,7 @@ def add_routes(server: "Server") -> None:
         )
 
     async def openapi(request: web.Request) -> web.Response:
-        return json_response(describe(ROUTES))
+        return json_response(describe(server.routes))
 
     for route in ROUTES:
         route.add_to(server)

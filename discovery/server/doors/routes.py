@@ -66,6 +66,7 @@ class Route(NamedTuple):
                 return result
             return json_response({} if result is None else result)
 
+        server.routes.append(self)
         server.app.router.add_route(self.method, self.path.replace("}", ":[^/]+}"), handler)
 
 

@@ -38,6 +38,7 @@ def add_routes(server: "Server", configs: Configs) -> None:
 
     @routes.add("GET", "/v1/configs")
     async def list_configs(call: Call, query: Paging) -> Page[ConfigView]:
+        """Nacos configuration entries, without their content."""
         call.caller.require("read", call.namespace)
         found = [
             key
@@ -50,6 +51,7 @@ def add_routes(server: "Server", configs: Configs) -> None:
 
     @routes.add("GET", "/v1/configs/{group}/{data_id}")
     async def get_config(call: Call) -> ConfigView:
+        """One Nacos configuration entry."""
         key = config_key(call.namespace, call.request.match_info["group"], call.request.match_info["data_id"])
         if not (row := configs.get(call.caller, key)):
             raise NotRegisteredError(f"there is no configuration entry {name_of(key)!r}")
