@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import balancing, deploys, registries, scale, sdk
+from benchmarks import balancing, cluster, deploys, registries, scale, sdk
 from benchmarks.report import Figure, chart, comparison, show, table, verdict
 from benchmarks.servers import OURS, SERVERS
 
@@ -111,6 +111,7 @@ PARTS = {
     "peers": against_peers,
     "sdk": in_process,
     "deploys": rolling_restarts,
+    "cluster": cluster.report,
     "scale": scale.native,
     "backends": scale.backends,
 }

@@ -9,7 +9,7 @@ import time
 
 from benchmarks.clients import record
 from benchmarks.measure import child, cpu_seconds, memory_bytes, settle
-from benchmarks.registries import SERVICE_SIZE, _ask, _fleet, _holder, _subscribers, _until_size
+from benchmarks.registries import SERVICE_SIZE, ask, fleet_of, hold, subscribe, until_size
 from benchmarks.report import show, table, verdict
 from benchmarks.servers import OURS
 from tests.cluster.fleet import Fleet, random_faults
@@ -30,19 +30,19 @@ def latency(members=3, changes=1000):
         used = [f"http://{node.call('GET', '/v1/summary')['cluster']['etcd']}" for node in cluster]
         routes = {}
         for system, write_at, read_at in ((OURS, first.url, second.url), ("etcd", *used[:2])):
-            writer = stack.enter_context(child(_holder, system, write_at))
-            _ask(writer, "register_all", [record("changing", number) for number in range(SERVICE_SIZE)])
-            subscriber = stack.enter_context(child(_subscribers, system, read_at, "changing", 1))
-            _until_size(subscriber, SERVICE_SIZE)
+            writer = stack.enter_context(child(hold, system, write_at))
+            ask(writer, "register_all", [record("changing", number) for number in range(SERVICE_SIZE)])
+            subscriber = stack.enter_context(child(subscribe, system, read_at, "changing", 1))
+            until_size(subscriber, SERVICE_SIZE)
             routes[system] = writer, subscriber
         delays = {system: [] for system in routes}
         for number in range(SERVICE_SIZE, SERVICE_SIZE + changes):
             for system, (writer, subscriber) in routes.items():
-                start, _ = _ask(writer, "register", record("changing", number))
-                delays[system].append(_until_size(subscriber, SERVICE_SIZE + 1) - start)
+                start, _ = ask(writer, "register", record("changing", number))
+                delays[system].append(until_size(subscriber, SERVICE_SIZE + 1) - start)
                 time.sleep(0.003)  # each change finds the system at rest
-                _ask(writer, "deregister", record("changing", number))
-                _until_size(subscriber, SERVICE_SIZE)
+                ask(writer, "deregister", record("changing", number))
+                until_size(subscriber, SERVICE_SIZE)
                 time.sleep(0.003)
         return delays[OURS][changes // 5 :], delays["etcd"][changes // 5 :]
 
@@ -53,8 +53,8 @@ def capacity(count=100_000):
         etcd = stack.enter_context(Etcd())
         cluster = stack.enter_context(Nodes(etcd))
         first = cluster.nodes[0]
-        writers = [stack.enter_context(child(_holder, OURS, node.url)) for node in cluster]
-        found, fleet = {}, _fleet("many", count)
+        writers = [stack.enter_context(child(hold, OURS, node.url)) for node in cluster]
+        found, fleet = {}, fleet_of("many", count)
 
         @contextlib.contextmanager
         def until_all_list(title, wanted):
