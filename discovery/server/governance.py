@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from discovery.errors import DiscoveryError, NotRegisteredError
-from discovery.model import ServiceInstance, Split, Status, check_metadata, check_weight
+from discovery.errors import DiscoveryError, NotRegisteredError, ValidationError
+from discovery.model import EVERY_SERVICE, ServiceInstance, Split, Status, check_metadata, check_weight
 from discovery.server.access import SERVER, Caller, check_service
 from discovery.server.database import Database, RowKey, Table, Transaction
 from discovery.server.events import InstancesChanged
@@ -32,7 +32,7 @@ class Governance:
         """In a cluster: gives an instance that was just registered at another node a moment to arrive."""
         registry.bus.on(InstancesChanged, self._on_instances)
         self._database, self._registry, self._history = database, registry, history
-        self._overrides = database.table(
+        self.overrides = database.table(
             "override", Override, 3, lambda key, row: registry.set_override(key[0], key[1], key[2], row)
         )
         self._rules = database.table(
@@ -49,7 +49,7 @@ class Governance:
             return {"drained": drained, "drained_version": version}
 
         key = namespace, service, instance_id
-        await self._override(caller, key, "drain" if drained else "resume", fields, needs_instance=drained)
+        await self.override(caller, key, "drain" if drained else "resume", fields, needs_instance=drained)
 
     async def approve(self, caller: Caller, namespace: str, service: str, instance_id: str) -> None:
         def fields(instance: ServiceInstance | None, old: Override) -> dict[str, Any]:
@@ -59,11 +59,11 @@ class Governance:
                 "approved_address": instance.address if instance else old.approved_address,
             }
 
-        await self._override(caller, (namespace, service, instance_id), "approve", fields)
+        await self.override(caller, (namespace, service, instance_id), "approve", fields)
 
     async def reject(self, caller: Caller, namespace: str, service: str, instance_id: str) -> None:
         fields = {"decision": "rejected", "approved_address": None}
-        await self._override(caller, (namespace, service, instance_id), "reject", lambda *_: fields)
+        await self.override(caller, (namespace, service, instance_id), "reject", lambda *_: fields)
 
     async def set_weight(
         self, caller: Caller, namespace: str, service: str, instance_id: str, weight: float | None
@@ -71,7 +71,7 @@ class Governance:
         """None returns to the instance's own."""
         fields = {"weight": None if weight is None else check_weight(weight)}
         detail = "its own" if weight is None else f"{weight:g}"
-        await self._override(caller, (namespace, service, instance_id), "weight", lambda *_: fields, detail)
+        await self.override(caller, (namespace, service, instance_id), "weight", lambda *_: fields, detail)
 
     async def set_metadata(
         self, caller: Caller, namespace: str, service: str, instance_id: str, metadata: Mapping[str, object]
@@ -79,14 +79,14 @@ class Governance:
         """These entries are laid over the instance's own, in place of those set before."""
         fields = {"metadata": check_metadata(metadata)}
         detail = ", ".join(fields["metadata"]) or "its own"
-        await self._override(caller, (namespace, service, instance_id), "metadata", lambda *_: fields, detail)
+        await self.override(caller, (namespace, service, instance_id), "metadata", lambda *_: fields, detail)
 
     async def reset(self, caller: Caller, namespace: str, service: str, instance_id: str) -> None:
         """Forget every decision about the instance."""
         fields = {name: getattr(NO_OVERRIDE, name) for name in Override.__struct_fields__}
-        await self._override(caller, (namespace, service, instance_id), "reset", lambda *_: fields)
+        await self.override(caller, (namespace, service, instance_id), "reset", lambda *_: fields)
 
-    async def _override(
+    async def override(
         self,
         caller: Caller,
         key: tuple[str, str, str],
@@ -96,6 +96,7 @@ class Governance:
         *,
         needs_instance: bool = False,
     ) -> None:
+        """`fields` takes the instance's own record, if it is listed, and its override so far."""
         namespace, service, instance_id = key
         caller.require("admin", namespace, service)
         if self.await_instance:
@@ -103,13 +104,13 @@ class Governance:
 
         def change(transaction: Transaction) -> None:
             entry = self._registry.service(namespace, service).entries.get(instance_id)
-            old = transaction.get(self._overrides, key)
+            old = transaction.get(self.overrides, key)
             if not entry and (needs_instance or not old):
                 raise NotRegisteredError(f"{service!r:.300} has no instance {instance_id!r:.300}")
             old = old or NO_OVERRIDE
             instance = decode_instance(entry.record) if entry else None
-            new = replace(old, **{"away_since": None, **fields(instance, old)})
-            transaction.put(self._overrides, key, None if new == NO_OVERRIDE else new)
+            new = old.amend(**fields(instance, old))
+            transaction.put(self.overrides, key, None if new == NO_OVERRIDE else new)
             self._history.note(transaction, caller, action, *key, detail)
 
         await self._database.transact(change)
@@ -131,9 +132,9 @@ class Governance:
         """Another version is being served, so nobody will resume it, and a rollback would come up drained."""
 
         def change(transaction: Transaction) -> None:
-            if (old := transaction.get(self._overrides, key)) and self._is_superseded(key):
-                new = replace(old, drained=False, drained_version=None, away_since=None)
-                transaction.put(self._overrides, key, None if new == NO_OVERRIDE else new)
+            if (old := transaction.get(self.overrides, key)) and self._is_superseded(key):
+                new = old.amend(drained=False, drained_version=None)
+                transaction.put(self.overrides, key, None if new == NO_OVERRIDE else new)
                 self._history.note(transaction, SERVER, "resume", *key, "another version took its place")
 
         with contextlib.suppress(DiscoveryError):  # the store is away, and the drain is only masked
@@ -182,6 +183,8 @@ class Governance:
         detail: str = "",
     ) -> None:
         caller.require("admin", namespace, check_service(service))
+        if service == EVERY_SERVICE:
+            raise ValidationError(f"a rule is for one service: {EVERY_SERVICE!r} is not a pattern here")
 
         def change(transaction: Transaction) -> None:
             old = transaction.get(self._rules, (namespace, service)) or NO_RULES
@@ -196,9 +199,9 @@ class Governance:
 
     async def expire(self, after: float) -> None:
         """Note what is absent, and forget what has been absent for `after` seconds. A rejection stays."""
-        for key, override in list(self._overrides.rows.items()):
+        for key, override in list(self.overrides.rows.items()):
             if override.decision != "rejected":
-                await self._age(self._overrides, key, after)
+                await self._age(self.overrides, key, after)
         for key in list(self._rules.rows):
             await self._age(self._rules, key, after)
 

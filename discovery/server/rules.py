@@ -1,6 +1,6 @@
 """What operators have decided, and how that changes an instance as callers see it."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -21,11 +21,18 @@ class Override(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     metadata: dict[str, str] = {}
     decision: Literal["approved", "rejected"] | None = None
     approved_address: str | None = None
+    lapsing: tuple[str, ...] = ()
+    """What ends soon after the instance has left: `drained`, `weight` or `metadata.KEY`."""
     away_since: float | None = None
 
     def __post_init__(self) -> None:
         check_weight(self.weight or 0)
         check_metadata(self.metadata)
+
+    def amend(self, **fields: Any) -> Self:
+        """A field that is decided afresh no longer lapses."""
+        lapsing = tuple(each for each in self.lapsing if each.partition(".")[0] not in fields)
+        return msgspec.structs.replace(self, **{"away_since": None, "lapsing": lapsing, **fields})
 
     def drains(self, instance: ServiceInstance) -> bool:
         return self.drained and instance.metadata.get("version") == self.drained_version

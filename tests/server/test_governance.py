@@ -45,6 +45,14 @@ def test_a_policy_is_pushed_and_comes_with_the_first_list(server, http, name):
         wait_until(lambda: early.client.snapshot(name).policy == Policy())
 
 
+def test_removing_a_split_with_a_blank_value_leaves_the_others(http, name):
+    for value in ("", "2"):
+        http("PUT", path(name) + "/splits", {"key": "version", "value": value, "percent": 5})
+    http("DELETE", path(name) + "/splits", key="version", value="")
+    http("DELETE", path(name) + "/splits", key="")
+    assert http("GET", path(name))["policy"] == {"splits": [{"key": "version", "value": "2", "percent": 5}]}
+
+
 def test_bad_governance_is_refused_by_name(http, name):
     http("POST", path(name) + "/instances", record(name, 1))
     http("PUT", path(name) + "/splits", {"key": "v", "value": "2", "percent": 60})
@@ -52,6 +60,7 @@ def test_bad_governance_is_refused_by_name(http, name):
         (path(name, "1", "weight"), {"weight": -1}, "weight"),
         (path(name, "2", "weight"), {"weight": 1}, "no instance '2'"),
         (path(name) + "/strategy", {"strategy": "fastest"}, "round_robin"),
+        (path("*") + "/approval", {"approved": True}, "one service"),
         (path(name) + "/splits", {"key": "v", "value": "3", "percent": 60}, "over 100"),
     ]:
         assert named in http.send("PUT", target, body).json()["message"]

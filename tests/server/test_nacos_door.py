@@ -251,6 +251,13 @@ def test_bad_http_parameters(door, name, bad):
     assert reply.status_code == 400
 
 
+def test_an_update_that_is_refused_changes_nothing(door, raw, name):
+    (client := raw(door.nacos_port)).register(name, 8001)
+    about = {"serviceName": name, "ip": "127.0.0.1", "port": 8001}
+    assert door.call("PUT", "/v1/ns/instance", **about, weight=5, metadata="=1").status_code == 400
+    assert client.hosts(name)[0]["weight"] == 1
+
+
 @pytest.mark.parametrize("headers", [{"Origin": "http://other.example"}, {"Host": "other.example"}])
 def test_a_foreign_web_page_is_refused(door, name, headers):
     form = {"dataId": name, "content": "x"}

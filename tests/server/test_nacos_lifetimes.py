@@ -8,10 +8,12 @@ import pytest
 
 from discovery import Discovery, RegistryUnavailableError
 from discovery.backends.nacos import NacosConfig
+from discovery.server.access import SERVER
 from discovery.server.app import Server
 from discovery.server.events import Dismissed
 from discovery.server.nacos import naming, overrides, rpc
 from discovery.server.options import Limits, Options
+from discovery.server.rules import Override
 from tests.server import nacos_support
 from tests.server.nacos_support import ports_of
 from tests.support import await_until, free_port, wait_until
@@ -163,6 +165,29 @@ async def test_an_update_outlasts_registering_again_and_then_lapses(start, raw, 
 
     await asyncio.to_thread(scenario)
     await await_until(lambda: ("public", name) not in server.registry.services)
+
+
+async def test_what_an_operator_set_does_not_lapse_with_an_update(start, raw, name, monkeypatch):
+    monkeypatch.setattr(overrides, "TICK_SECONDS", 0.02)
+    server = await start()
+    port, key = server.options.nacos_port, ("public", name, f"{name}-127.0.0.1-8001")
+
+    async def update(**fields):
+        params = {"serviceName": name, "ip": "127.0.0.1", "port": 8001, **fields}
+        return (await asyncio.to_thread(call_http, port, "PUT", "/nacos/v1/ns/instance", params=params)).ok
+
+    def override():
+        return server.registry.service(*key[:2]).overrides.get(key[2])
+
+    client = await asyncio.to_thread(raw, port)
+    await asyncio.to_thread(client.register, name, 8001)
+    await server.governance.set_metadata(SERVER, *key, {"ours": "1"})
+    assert await update(enabled="false", weight=5, metadata="theirs=1")
+    await server.governance.drain(SERVER, *key, True)
+    await server.governance.set_weight(SERVER, *key, 2)
+    client.close()
+    await await_until(lambda: not override() or "theirs" not in override().metadata)
+    assert override() == Override(drained=True, weight=2, metadata={"ours": "1"})
 
 
 async def test_the_servers_limits_hold(start, raw, name):

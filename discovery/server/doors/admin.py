@@ -1,5 +1,7 @@
 """The REST routes for operators: governance, tokens, export and import."""
 
+from typing import ClassVar
+
 import msgspec
 
 from discovery.model import Split
@@ -31,6 +33,7 @@ class Strategy(Body):
 
 
 class SplitChoice(msgspec.Struct):
+    keeps_blanks: ClassVar[bool] = True  # a missing one matches every rule
     key: str | None = None
     value: str | None = None
 

@@ -82,7 +82,9 @@ class Routes(list[Route]):
 
 
 def _read_query(request: web.Request, kind: type[msgspec.Struct]) -> Any:
-    values: dict[str, Any] = {key: value for key, value in request.query.items() if value}
+    """A blank parameter is a missing one, unless `kind` says that it is a value like any other."""
+    keeps_blanks = getattr(kind, "keeps_blanks", False)
+    values: dict[str, Any] = {key: value for key, value in request.query.items() if value or keeps_blanks}
     for name, default in zip(kind.__struct_fields__, kind.__struct_defaults__, strict=True):
         if default == () and name in values:
             values[name] = request.query.getall(name)

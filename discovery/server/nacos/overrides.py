@@ -4,14 +4,14 @@ Deploy scripts disable an instance before they stop it, and never enable its suc
 """
 
 import contextlib
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 
 from discovery.errors import NotRegisteredError
-from discovery.model import Status
+from discovery.model import ServiceInstance, Status, check_metadata, check_weight
 from discovery.nacos.records import CLUSTER, RESERVED_KEYS
 from discovery.server.access import SERVER, Caller
-from discovery.server.database import RowKey, Transaction
-from discovery.server.rules import NO_OVERRIDE
+from discovery.server.database import RowKey
+from discovery.server.rules import NO_OVERRIDE, Override
 
 if TYPE_CHECKING:
     from discovery.server.app import Server
@@ -19,74 +19,74 @@ if TYPE_CHECKING:
 TICK_SECONDS = 5.0
 LAPSE_TICKS = 12
 
-Field = Literal["drained", "weight", "metadata"]
-Key = tuple[str, str, str]
-
 
 class Overrides:
     def __init__(self, server: "Server") -> None:
-        self._server, self._governance = server, server.governance
-        self._table = server.database.table("nacos-override", frozenset[Field], 3)
+        self._registry, self._governance = server.registry, server.governance
         self._absent: dict[RowKey, int] = {}
         server.every(TICK_SECONDS, self._tick)
 
     async def update(
         self,
         caller: Caller,
-        key: Key,
+        key: tuple[str, str, str],
         enabled: bool | None,
         weight: float | None,
-        metadata: dict[str, str] | None,
+        metadata: dict[str, str],
     ) -> None:
         """Clients send the whole instance, so only what differs from the present one becomes an override."""
         caller.require("admin", key[0], key[1])
-        service = self._server.registry.service(key[0], key[1])
+        service = self._registry.service(key[0], key[1])
         if not (entry := service.entries.get(key[2])):
             raise NotRegisteredError(f"{key[1]!r} has no instance at that address")
-        shown, override = entry.instance, service.overrides.get(key[2], NO_OVERRIDE)
+        shown, drained = entry.instance, service.overrides.get(key[2], NO_OVERRIDE).drained
+        changes: dict[str, Any] = {}
+        if weight not in (None, shown.weight):
+            changes["weight"] = check_weight(weight)
+        if enabled and drained:
+            changes["drained"] = False
+        elif enabled is False and not (drained and shown.status is Status.OUT_OF_SERVICE):
+            changes["drained"] = True
         different = {
             name: value
-            for name, value in (metadata or {}).items()
+            for name, value in metadata.items()
             if shown.metadata.get(name) != value and name not in (CLUSTER, *RESERVED_KEYS)
         }
-        if weight not in (None, shown.weight):
-            await self._governance.set_weight(caller, *key, weight)
-            await self._mark(key, "weight")
-        if different:
-            await self._governance.set_metadata(caller, *key, override.metadata | different)
-            await self._mark(key, "metadata")
-        if enabled and override.drained:
-            await self._governance.drain(caller, *key, False)
-            await self._mark(key, "drained", lapses=False)
-        elif enabled is False and not (override.drained and shown.status is Status.OUT_OF_SERVICE):
-            await self._governance.drain(caller, *key, True)
-            await self._mark(key, "drained")
+        keys = [f"metadata.{name}" for name in different]
 
-    async def _mark(self, key: Key, field: Field, *, lapses: bool = True) -> None:
-        def change(transaction: Transaction) -> None:
-            fields = transaction.get(self._table, key) or frozenset()
-            transaction.put(self._table, key, (fields | {field} if lapses else fields - {field}) or None)
+        def fields(instance: ServiceInstance | None, old: Override) -> dict[str, Any]:
+            new = changes | {"metadata": check_metadata(old.metadata | different)}
+            if "drained" in changes:
+                new["drained_version"] = (
+                    instance.metadata.get("version") if instance and not enabled else None
+                )
+            lapsing = {*old.lapsing, *changes, *keys} - ({"drained"} if enabled else set())
+            return new | {"lapsing": tuple(sorted(lapsing))}
 
-        await self._server.database.transact(change)
+        if changes or different:
+            detail = ", ".join([*(f"{name}={value}".lower() for name, value in changes.items()), *keys])
+            await self._governance.override(caller, key, "update", fields, detail, needs_instance=True)
 
     async def _tick(self) -> None:
-        registry = self._server.registry
+        registry = self._registry
         self._absent = {
             key: self._absent.get(key, 0) + 1
-            for key in self._table.rows
-            if key[2] not in registry.service(key[0], key[1]).entries and not registry.stale
+            for key, override in self._governance.overrides.rows.items()
+            if override.lapsing
+            and key[2] not in registry.service(key[0], key[1]).entries
+            and not registry.stale
         }
         for (namespace, name, instance_id), ticks in self._absent.items():
             if ticks > LAPSE_TICKS:
-                await self._lift((namespace, name, instance_id))
+                with contextlib.suppress(NotRegisteredError):  # an operator, or another node, was first
+                    await self._governance.override(SERVER, (namespace, name, instance_id), "lapse", _lapsed)
 
-    async def _lift(self, key: Key) -> None:
-        for field in self._table.rows.get(key, ()):
-            with contextlib.suppress(NotRegisteredError):  # an operator, or another node, was first
-                if field == "drained":
-                    await self._governance.drain(SERVER, *key, False)
-                elif field == "weight":
-                    await self._governance.set_weight(SERVER, *key, None)
-                else:
-                    await self._governance.set_metadata(SERVER, *key, {})
-            await self._mark(key, field, lapses=False)
+
+def _lapsed(_: ServiceInstance | None, old: Override) -> dict[str, Any]:
+    kept = {name: value for name, value in old.metadata.items() if f"metadata.{name}" not in old.lapsing}
+    fields: dict[str, Any] = {"metadata": kept}
+    if "weight" in old.lapsing:
+        fields["weight"] = None
+    if "drained" in old.lapsing:
+        fields |= {"drained": False, "drained_version": None}
+    return fields
