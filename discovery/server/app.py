@@ -21,7 +21,7 @@ from discovery.errors import ConfigurationError, DiscoveryError
 from discovery.model import join_address
 from discovery.protocol import MAX_MESSAGE_BYTES, StorageError
 from discovery.server import leases
-from discovery.server.access import Grant
+from discovery.server.access import Caller, Grant
 from discovery.server.database import Database
 from discovery.server.doors.guard import guard, http_logger, is_loopback
 from discovery.server.doors.link import Links
@@ -66,6 +66,8 @@ class Server:
         """Those that the OpenAPI description covers."""
         self.summary: dict[str, Callable[[], object]] = {}
         """What parts add to `GET /v1/summary`."""
+        self.namespaces: list[Callable[[Caller], set[str]]] = []
+        """Those in which a part has something that the caller may see, for the same summary."""
         self.store: Store | None = None
         """A part may set it. The default is SQLite, in the data folder."""
         self._tasks: set[asyncio.Task[None]] = set()

@@ -101,6 +101,16 @@ def test_a_limited_token_and_its_revocation(guarded, me, name):
         wait_until(lambda: not admin.client.get_instances(name))
 
 
+def test_a_namespace_with_only_entries_is_listed_for_those_who_may_read_them(guarded, name):
+    entry = {"tenant": name, "dataId": "orders.yaml", "content": "x", "accessToken": "admin-secret"}
+    assert guarded.call("POST", "/v1/cs/configs", data=entry).ok
+    for service, listed in [("orders*", True), ("stock*", False)]:
+        grant = {"name": f"{name}-{listed}", "role": "read", "services": [service]}
+        login = {"Authorization": "Bearer " + as_admin(guarded, "POST", "/v1/tokens", json=grant)["token"]}
+        summary = call_http(guarded.port, "GET", "/v1/summary", headers=login).json()
+        assert (name in summary["namespaces"]) == listed
+
+
 def test_tls_on_both_ports(tmp_path, me):
     authority, stranger = trustme.CA(), trustme.CA()
     authority.cert_pem.write_to_path(ca := str(tmp_path / "ca.pem"))

@@ -154,6 +154,9 @@ def test_pages_searches_and_summaries(server, http, name):
         assert ids(offset=8, limit=4) == (30, ["1024", "1027", "1001", "1004"])
         assert ids(status="OUT_OF_SERVICE") == (1, ["1001"])
         assert ids(q='zonÉ "1', service="s0", limit=2) == (5, ["1003", "1009"])
+        assert [ids(q=field)[0] for field in ("port", "data", "service", "zone")] == [0, 0, 0, 30]
+        assert ids(q="127.0.0.1:1003") == (1, ["1003"])
+        assert ids(q='zone=Zoné "1')[0] == 15
         summary = http("GET", "/v1/summary", namespace=name)
         assert (summary["services"], summary["statuses"]) == (3, {"UP": 29, "OUT_OF_SERVICE": 1})
         assert http("GET", "/v1/catalog", namespace=name, q="S1")["items"] == [

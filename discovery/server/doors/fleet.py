@@ -1,5 +1,6 @@
 """The REST routes that show the fleet, for the console: summaries, pages and searches."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -97,6 +98,7 @@ async def summary(call: Call) -> dict[str, Any]:
     statuses: Counter[Status] = Counter()
     for service in services:
         statuses.update(service.statuses)
+    namespaces = {key[0] for key in registry.services if caller.may("read", *key)}
     return {
         "version": VERSION,
         "revision": registry.revision,
@@ -104,7 +106,7 @@ async def summary(call: Call) -> dict[str, Any]:
         "stale": registry.stale,
         "tokens_required": server.tokens.required,
         "caller": caller.grant,
-        "namespaces": sorted({key[0] for key in registry.services if caller.may("read", *key)}),
+        "namespaces": sorted(namespaces.union(*(part(caller) for part in server.namespaces))),
         "services": sum(bool(service.entries) for service in services),
         "instances": statuses.total(),
         "statuses": statuses,
@@ -142,8 +144,7 @@ async def service(call: Call) -> ServiceView:
 async def instances(call: Call, query: InstancePaging) -> Page[dict[str, Any]]:
     """Instances of every status, by service and id."""
     services = [_named(call, query.service)] if query.service else _services(call)
-    # Records are searched as they are kept, so the text is escaped as they are.
-    text = msgspec.json.encode(query.q)[1:-1].decode().lower()
+    matches = _search(query.q.lower())
     total, shown = 0, list[Entry]()
     for each in sorted(services, key=lambda service: service.name):
         if query.status and query.status not in each.statuses:
@@ -151,7 +152,7 @@ async def instances(call: Call, query: InstancePaging) -> Page[dict[str, Any]]:
         found = [
             entry
             for entry in each.entries.values()
-            if query.status in (None, entry.status) and (not text or text in entry.shown.decode().lower())
+            if query.status in (None, entry.status) and (not query.q or matches(entry))
         ]
         if (start := query.offset - total) < len(found) and len(shown) < query.limit:
             found.sort(key=lambda entry: entry.instance_id)
@@ -207,6 +208,23 @@ async def history(call: Call, query: ServicePaging) -> Page[Record]:
         and query.matches(each.who, each.action, each.service, each.instance_id, each.detail)
     ]
     return query.page(found, lambda record: record)
+
+
+def _search(text: str) -> Callable[[Entry], bool]:
+    """Looks at what the console shows: the names, `host:port` and each `key=value`."""
+    # A look at the record as it is kept rules most out, with no decoding. It also holds the fields' names.
+    hint = msgspec.json.encode(max(re.split(r"[=:\[\]]", text), key=len))[1:-1].decode()
+
+    def matches(entry: Entry) -> bool:
+        if text in entry.instance_id.lower() or text in entry.service.name.lower():
+            return True
+        if hint not in entry.shown.decode().lower():
+            return False
+        instance = entry.instance
+        texts = (instance.address, *map("=".join, instance.metadata.items()))
+        return text in "\n".join(texts).lower()
+
+    return matches
 
 
 def _named(call: Call, name: str) -> Service:

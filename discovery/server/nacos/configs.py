@@ -64,6 +64,13 @@ class Configs:
         caller.require("read", key[0], name_of(key))
         return self.rows.get(key)
 
+    def namespaces(self, caller: Caller) -> set[str]:
+        found = set()
+        for key in self.rows:
+            if key[0] not in found and caller.may("read", key[0], name_of(key)):
+                found.add(key[0])
+        return found
+
     def is_outdated(self, caller: Caller, key: ConfigKey, md5: str | None) -> bool:
         config = self.get(caller, key)
         return (md5 or "") != (config.md5 if config else "")

@@ -36,6 +36,7 @@ class NacosDoor(Part, Collector):
         self._opening = asyncio.Lock()
         server.spawn(self._open_during_a_slow_start())
         server.metrics.register(self)
+        server.namespaces.append(self.configs.namespaces)
         server.summary["nacos"] = lambda: {"port": self.port, "connections": len(self.rpc.connections)}
 
     async def start(self) -> None:
