@@ -180,6 +180,22 @@ def test_a_token_is_asked_for_and_a_reader_gets_no_buttons(visit):
         expect(page.locator("main button")).to_have_count(0)
 
 
+def test_a_token_that_is_limited_by_a_pattern_starts_in_a_namespace_that_it_covers(visit):
+    admin = "a-long-enough-admin-token"
+    with (
+        Server(env={"DISCOVERY_SERVER_ADMIN_TOKEN": admin}) as server,
+        Discovery(server.url, token=admin, namespace="prod-eu") as sdk,
+    ):
+        sdk.registry.register(ME)
+        grant = {"name": "viewer", "role": "read", "namespaces": ["prod-*"]}
+        login = {"Authorization": f"Bearer {admin}"}
+        reader = requests.post(f"{server.http}/v1/tokens", json=grant, headers=login).json()["token"]
+        page = visit(server, "service?name=orders")
+        page.get_by_label("Token").fill(reader)
+        page.keyboard.press("Enter")
+        expect(page.get_by_text(ME.uri)).to_be_visible()
+
+
 def test_a_large_fleet_is_paged_searched_and_live(visit):
     with Server() as server, Discovery(server.url) as discovery:
         fleet = [

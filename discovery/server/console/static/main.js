@@ -40,8 +40,10 @@ function signIn() {
     { Token: h("input", { name: "token", type: "password", required: true, autocomplete: "off" }) },
     async ({ token }) => {
       session.token = token.trim();
-      const { caller } = await get("summary");
-      if (caller.namespaces?.length && !caller.namespaces.includes(session.namespace)) session.namespace = caller.namespaces[0];
+      const { caller, namespaces } = await get("summary");
+      // A token's namespaces may be patterns, which name none.
+      const own = [...namespaces, ...caller.namespaces.filter((name) => /^\w[\w.-]*$/.test(name))];
+      if (caller.namespaces.length && own.length && !own.includes(session.namespace)) session.namespace = own[0];
       location.reload();
     }, "Sign in");
 }
