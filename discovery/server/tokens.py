@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -179,6 +180,8 @@ def _from_file(path: Path) -> Iterator[tuple[str, Grant]]:
             raise ConfigurationError(f"bad token {where}: {error}") from None
         if (listed.token is None) == (listed.sha256 is None):
             raise ConfigurationError(f"{where} needs either token or sha256")
+        if listed.sha256 is not None and not re.fullmatch("[0-9a-fA-F]{64}", listed.sha256):
+            raise ConfigurationError(f"the sha256 of {where} must be 64 hexadecimal digits")
         digest = listed.sha256.lower() if listed.sha256 else _checked_digest(listed.token or "", where)
         yield (
             digest,

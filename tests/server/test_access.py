@@ -190,6 +190,7 @@ def test_a_bind_that_is_not_known_as_loopback_gets_an_admin_token():
         (b'[a]\nrole = "root"\ntoken = "long-enough"', "role"),
         (b'[a]\nrole = "read"\ntoken = "short"', "8 or more"),
         (b'[a]\nrole = "read"', "token or sha256"),
+        (b'[a]\nrole = "read"\nsha256 = "' + b"0" * 64 + b'  -"', "64 hexadecimal"),
         (b'[a]\nrole = "read"\ntoken = "long-enough"\nservice = ["x"]', "service"),
         ("[a]".encode("utf-16"), "UTF-8"),
     ],
