@@ -1,6 +1,7 @@
 """The `discovery` command."""
 
 import importlib
+import io
 import sys
 
 import typer
@@ -21,8 +22,13 @@ def main() -> None:
     )
     for name in _MODULES:
         app.add_typer(importlib.import_module(f"discovery.cli.{name}").app)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows, for one, lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="discovery")
     except DiscoveryError as error:
         say(f"discovery: {error}", error=True)
         sys.exit(exit_code(error))
+    except UnicodeEncodeError as error:  # an argument's stray bytes, on their way to the registry
+        say(f"discovery: {error.object!r:.80} is not UTF-8 text", error=True)
+        sys.exit(2)

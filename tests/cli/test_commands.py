@@ -63,6 +63,12 @@ def test_control_characters_do_not_reach_the_terminal(sdk):
     assert run("instances", "orders", "--json").strip().isprintable()
 
 
+def test_what_the_output_cannot_encode_is_escaped(sdk, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    sdk.registry.register(ME.replace(metadata={"city": "杭州"}))
+    assert r"city=\u676d\u5dde" in run("instances", "orders")
+
+
 @pytest.mark.parametrize("options", [["--json"], []])
 def test_watching(sdk, spawn, options):
     watcher = spawn(BIN / "discovery", "watch", "orders", *options).wait_for_output("a/1")
@@ -112,6 +118,8 @@ def test_review():
         ("strategy orders fastest", 2, "round_robin"),
         ("split orders v=2 101", 2, "percent"),
         ("approve orders", 2, "--all"),
+        ("drain orders \udcff", 2, "UTF-8"),
+        ("metadata orders a/1 v=\udcff", 2, "UTF-8"),
     ],
 )
 def test_mistakes_have_a_message_and_an_exit_code(sdk, arguments, code, message):
