@@ -74,19 +74,6 @@ class Operations:
         self._admit(caller, holder, namespace, instances)
         self._registry.publish(holder, namespace, instances)
 
-    def replace(
-        self,
-        caller: Caller,
-        holder: Holder,
-        namespace: str,
-        service: str,
-        instances: Sequence[ServiceInstance],
-    ) -> None:
-        """Make these all that the holder has of one service."""
-        caller.require("register", namespace, service)
-        self._admit(caller, holder, namespace, instances)
-        self._registry.replace(holder, namespace, service, instances)
-
     def cancel(self, caller: Caller, holder: Holder, namespace: str, keys: Sequence[Key]) -> None:
         self._may_write(caller, namespace, keys)
         self._registry.withdraw(holder, namespace, keys)
