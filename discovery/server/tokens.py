@@ -40,6 +40,7 @@ class Tokens:
         self._database, self._history = database, history
         self._configured, self._exposed = configured, exposed
         self.table = database.table("token", Grant, 1, lambda key, grant: bus.emit(TokensChanged()))
+        self._changes = database.table("token-changes", int, 0)
 
     @property
     def required(self) -> bool:
@@ -81,6 +82,7 @@ class Tokens:
         secret = token or _new_token()
 
         def change(transaction: Transaction) -> None:
+            self._take_turn(transaction)
             known = [other for other, _ in self.grants(caller)]
             if any(other.name == grant.name for other in known):
                 raise ValidationError(f"name {grant.name!r} belongs to another token")
@@ -93,6 +95,7 @@ class Tokens:
 
     async def revoke(self, caller: Caller, name: str) -> None:
         def change(transaction: Transaction) -> None:
+            self._take_turn(transaction)
             others = [grant for grant, configured in self.grants(caller) if configured or grant.name != name]
             keys = [key for key, grant in self.table.rows.items() if grant.name == name]
             if not keys and any(grant.name == name for grant in others):
@@ -127,6 +130,10 @@ class Tokens:
             path.unlink()
         else:
             logger.warning("created an admin token: copy it from %s, and then delete that file", path)
+
+    def _take_turn(self, transaction: Transaction) -> None:
+        """The rules span all tokens, so two nodes' changes must conflict even if their rows differ."""
+        transaction.put(self._changes, (), (transaction.get(self._changes, ()) or 0) + 1)
 
     def _find(self, digest: str) -> Grant | None:
         return self._configured.get(digest) or self.table.rows.get((digest,))

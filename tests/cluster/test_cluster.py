@@ -182,6 +182,14 @@ def test_a_token_works_and_ends_on_every_node(cluster, name):
     wait_until(lambda: c.request("GET", "/v1/services", token=token).status_code == 401)
 
 
+def test_a_tokens_name_is_given_once_when_every_node_is_asked_at_once(cluster, name):
+    with ThreadPoolExecutor() as pool:
+        for number in range(10):
+            grant = {"name": f"{name}-{number}", "role": "read"}
+            answers = pool.map(lambda node, grant=grant: node.request("POST", "/v1/tokens", grant), cluster)
+            assert sorted(answer.ok for answer in answers) == [False, False, True]
+
+
 def test_a_nacos_configuration_entry_is_read_at_another_node(cluster, name):
     a, b, _ = (f"http://127.0.0.1:{node.nacos_port}/nacos/v1/cs/configs" for node in cluster)
     entry = {"dataId": name, "group": "DEFAULT_GROUP", "accessToken": TOKEN}
