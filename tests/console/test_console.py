@@ -161,6 +161,20 @@ def test_names_and_metadata_are_text(visit):
         expect(page.locator("main img")).to_have_count(0)
 
 
+def test_editing_metadata_keeps_the_lines_that_were_not_touched(visit):
+    awkward = {"note": " two\nlines=2 ", "a=b": "c"}
+    with Server() as server, Discovery(server.url) as discovery:
+        discovery.registry.register(ME.replace(instance_id="a"))
+        path = f"{server.http}/v1/services/orders/instances/a/metadata"
+        requests.put(path, json={"metadata": awkward}, proxies={"http": ""}).raise_for_status()
+        page = visit(server, "service?name=orders")
+        press(page, "Metadata a")
+        field = page.get_by_role("dialog").get_by_role("textbox")
+        field.fill(field.input_value() + "\nzone=west")
+        press(page, "Save")
+        wait_until(lambda: discovery.choose("orders").metadata == awkward | {"zone": "west"}, 5)
+
+
 def test_a_token_is_asked_for_and_a_reader_gets_no_buttons(visit):
     admin = "a-long-enough-admin-token"
     with (

@@ -26,12 +26,13 @@ function editWeight(path, id, value) {
 }
 
 function editMetadata(path, id, overlay) {
-  const lines = Object.entries(overlay).map(([key, value]) => `${key}=${value}`);
+  // A line cannot spell every pair, so one that is left as it was stands for the pair that it came from.
+  const lines = new Map(Object.entries(overlay).map((entry) => [entry.join("=").replace(/\r\n?|\n/g, "↵"), entry]));
   ask(`Metadata of ${id}`, "One key=value to a line, laid over the instance's own.",
-    { Metadata: h("textarea", { name: "text", rows: 6 }, lines.join("\n")) },
+    { Metadata: h("textarea", { name: "text", rows: 6 }, [...lines.keys()].join("\n")) },
     ({ text }) => {
-      const metadata = Object.fromEntries(text.split("\n").filter((line) => line.trim()).map(pair));
-      return call("PUT", `${path}/metadata`, { body: { metadata } });
+      const pairs = text.split("\n").filter((line) => line.trim()).map((line) => lines.get(line) ?? pair(line));
+      return call("PUT", `${path}/metadata`, { body: { metadata: Object.fromEntries(pairs) } });
     });
 }
 
