@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import timeit
 
 from benchmarks.clients import record
@@ -17,10 +18,12 @@ def get_instances_seconds(count):
 
 
 def import_seconds(*modules):
-    """In fresh interpreters, taking turns."""
+    """In fresh interpreters, taking turns. The first round compiles both, as an install does."""
     code = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
-    rounds = [
-        [float(subprocess.check_output([sys.executable, "-c", code.format(name)])) for name in modules]
-        for _ in range(21)
-    ]
+    with tempfile.TemporaryDirectory() as compiled:
+        python = [sys.executable, "-I", "-X", f"pycache_prefix={compiled}", "-c"]
+        rounds = [
+            [float(subprocess.check_output([*python, code.format(name)])) for name in modules]
+            for _ in range(21)
+        ]
     return list(zip(*rounds[1:], strict=True))
