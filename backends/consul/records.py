@@ -18,6 +18,7 @@ from discovery.backend import skip_record
 from discovery.errors import ValidationError
 from discovery.model import Registration, ServiceInstance, Status, join_address
 
+from .._records import MALFORMED
 from .api import fits_path
 from .registration import ConsulRegistration, HttpCheck
 from .settings import Options
@@ -62,8 +63,6 @@ def definition(registration: Registration, consul_id: str, options: Options) -> 
     """The arguments of py-consul's `register`."""
     if not fits_path(registration.service_id):
         raise ValidationError("on Consul, service_id cannot have an empty part, . or .. between slashes")
-    if registration.host in ("0.0.0.0", "::"):
-        raise ValidationError(f"host must be an address that can be called; got {registration.host!r}")
     tags = [tag.strip() for tag in options.tags.split(",") if tag.strip()]
     http_checks = [HttpCheck(options.http_check)] if options.http_check else []
     override = False
@@ -224,7 +223,7 @@ def read_entries(name: str, records: Iterable[msgspec.Raw]) -> dict[str, Entry]:
             if health.service.name != name:  # Consul ignores case
                 continue
             entry = _entry(health)
-        except (msgspec.MsgspecError, ValueError) as error:
+        except MALFORMED as error:
             skip_record(where, error)
             continue
         # An instance that moved to another agent has left a copy behind, until that is reaped.

@@ -9,9 +9,10 @@ from discovery.backend import skip_record
 from discovery.errors import NotRegisteredError, ValidationError
 from discovery.model import Registration, ServiceInstance
 
+from .._records import MALFORMED
 from ..zookeeper import writing
 from ..zookeeper.base import Key, TreeBackend
-from ..zookeeper.tree import MALFORMED, Tree, node_name
+from ..zookeeper.tree import Tree, node_name
 from ..zookeeper.writing import Node
 from . import applications, overrides, records
 from .applications import Process

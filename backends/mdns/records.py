@@ -66,7 +66,7 @@ def is_whole(info: ServiceInfo) -> bool:
 
 
 def decode(info: ServiceInfo) -> Announcement:
-    """Raises `ValueError` for a malformed record."""
+    """Raises one of `MALFORMED` for a malformed record."""
     pairs = {key.decode(): value or b"" for key, value in info.properties.items() if key}
     if pairs.pop("txtvers", b"1") != b"1":
         raise ValueError("its txtvers is not 1")

@@ -21,6 +21,7 @@ from zeroconf.asyncio import AsyncZeroconf
 from discovery.backend import skip_record
 from discovery.model import Registration
 
+from .._records import MALFORMED
 from . import records
 from .directory import Directory
 
@@ -142,7 +143,7 @@ class Station(RecordUpdateListener):
             return self.directory.hear_goodbye(info.key, 0, time.monotonic())
         try:
             announcement = records.decode(info)
-        except ValueError as error:
+        except MALFORMED as error:
             return skip_record(info.name, error)
         if announcement.namespace != self._namespace:
             return None

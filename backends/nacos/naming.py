@@ -7,12 +7,13 @@ from concurrent.futures import Future
 import msgspec
 
 from discovery.backend import Sink, skip_record
-from discovery.errors import DiscoveryError, ValidationError
+from discovery.errors import DiscoveryError
 from discovery.model import ServiceInstance, Status
 from discovery.nacos import messages as m
 from discovery.nacos.payload import Envelope
 from discovery.nacos.records import from_nacos
 
+from .._records import MALFORMED
 from .link import Link
 
 Service = tuple[str, str]
@@ -49,7 +50,7 @@ class ListReader:
             if record.weight == ALMOST_ONE:
                 record.weight = 1.0
             return from_nacos(self._service_id, record)
-        except (msgspec.MsgspecError, UnicodeError, ValidationError) as error:
+        except MALFORMED as error:
             skip_record(self._service_id, error)
             return None
 

@@ -13,10 +13,11 @@ from discovery.model import Registration, ServiceInstance, Status
 from discovery.settings import Settings
 from discovery.url import RegistryUrl
 
+from .._records import MALFORMED
 from . import curator, writing
 from .base import Key, TreeBackend
 from .curator import entry_name
-from .tree import MALFORMED, Tree, node_name
+from .tree import Tree, node_name
 from .writing import Node
 
 

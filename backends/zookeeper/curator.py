@@ -11,7 +11,8 @@ import msgspec
 from discovery.errors import ValidationError
 from discovery.model import Registration, ServiceInstance, Status, check_weight
 
-from .tree import MALFORMED, node_name
+from .._records import MALFORMED
+from .tree import node_name
 
 _SPRING_PAYLOAD = "org.springframework.cloud.zookeeper.discovery.ZookeeperInstance"
 _URI_SPEC = re.compile(r"(?:[^{}]|\{[^{}]+\})*").fullmatch

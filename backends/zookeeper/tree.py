@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
-import msgspec
 from kazoo.exceptions import NoAuthError, NoNodeError
 from kazoo.protocol.serialization import Exists, GetChildren, GetData
 
@@ -15,11 +14,10 @@ from discovery.backend import Sink, skip_record
 from discovery.errors import DiscoveryError
 from discovery.scheduler import Scheduler
 
+from .._records import MALFORMED
 from .connection import Connection
 
 T = TypeVar("T")
-
-MALFORMED = (ValueError, msgspec.DecodeError, RecursionError)
 
 _FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\U0010ffff]|\A\.(?=\.?\Z)")
 

@@ -134,11 +134,13 @@ def test_other_tools_entries_are_read_and_broken_ones_skipped(there, name, impat
         assert not hosts(caller, name)
         publish("nameless")
         publish("garbled", revision="1", **{"0": "{"})
+        deep = '{"x":' + "[" * 1500
+        publish("nested", revision="1", **{str(n): deep[n * 250 : (n + 1) * 250] for n in range(7)})
         good = publish("printer", name=name, zone="a")
         (instance,) = wait_until(lambda: caller.client.get_instances(name))
         assert (instance.instance_id, instance.address) == ("printer", f"{there.address}:8001")
         assert instance.metadata == {"zone": "a"}
-        assert "nameless" in caplog.text and "garbled" in caplog.text
+        assert all(f"record '{label}." in caplog.text for label in ("nameless", "garbled", "nested"))
         other.unregister_service(good)
         wait_until(lambda: not hosts(caller, name), 3)
 
