@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
@@ -44,7 +45,7 @@ class EurekaBackend(Backend):
     def __init__(self, url: RegistryUrl, settings: Settings) -> None:
         super().__init__(url, settings)
         self._options = url.parse_options(_Options)
-        self._base = url.path or "/eureka"
+        self._base = quote(url.path) or "/eureka"
         self._link = HttpLink(url, settings, DEFAULT_PORT)
         self._reader = Reader(self._link, self._base, self.description, self._options.poll, settings.timeout)
         self._leases: dict[tuple[str, str], _Lease] = {}

@@ -13,6 +13,8 @@ from discovery.backend import skip_record
 from discovery.errors import ValidationError
 from discovery.model import MAX_WEIGHT, Registration, ServiceInstance, Status
 
+from .._records import MALFORMED
+
 # Metadata keys for what Eureka has no field for. Each is written only when it is needed.
 _ID = "discovery.id"
 _SCHEME = "discovery.scheme"
@@ -26,7 +28,7 @@ _SPRING_WEIGHT = "weight"
 _DATA_CENTER = {"@class": "com.netflix.appinfo.InstanceInfo$DefaultDataCenterInfo", "name": "MyOwn"}
 _STATUSES = {status.value: status for status in Status}
 # Names and ids are path segments, and Tomcat refuses some characters there even when they are escaped.
-_UNSAFE = re.compile(r"[^\w.:@$-]|^\.+$", re.ASCII)
+_UNSAFE = re.compile(r"[^\w.:@$-]|^\.*$", re.ASCII)
 
 
 class Key(NamedTuple):
@@ -162,7 +164,7 @@ class Listing(msgspec.Struct):
         for each in _items(self.application):
             try:
                 application = msgspec.json.decode(each, type=_Application)
-            except msgspec.ValidationError as error:
+            except MALFORMED as error:
                 skip_record("/apps", error)
                 continue
             for raw in _items(application.instance):
@@ -180,7 +182,7 @@ _decode_entry = msgspec.json.Decoder(Entry, strict=False).decode
 def decode(raw: Raw, where: str) -> Entry | None:
     try:
         return _decode_entry(raw)
-    except (msgspec.ValidationError, UnicodeDecodeError) as error:
+    except MALFORMED as error:
         skip_record(where, error)
         return None
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from discovery import AuthError, Discovery, Registration, RegistryUnavailableError, Status
+from discovery import AuthError, Discovery, NotRegisteredError, Registration, RegistryUnavailableError, Status
 from tests.support import wait_until
 
 DELTA, EVERYTHING = "/eureka/apps/delta", "/eureka/apps/"
@@ -133,6 +133,12 @@ def test_malformed_records_are_skipped(stub, client):
     everything["applications"]["application"].insert(0, "nonsense")
     stub.answers[EVERYTHING] = everything
     assert ports(client) == [1]
+
+
+def test_an_empty_id_names_no_instance(stub):
+    stub.answers["/eureka/apps/ORDERS/"] = {"application": {"name": "ORDERS", "instance": [entry(1)]}}
+    with Discovery(f"eureka://{stub.address}") as discovery, pytest.raises(NotRegisteredError):
+        discovery.backend.set_drained("orders", "", True)
 
 
 def test_basic_auth(stub):
