@@ -8,11 +8,13 @@ import base64
 import contextlib
 import copy
 import functools
+import re
 import socket
 import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
+from urllib.parse import quote, quote_plus
 
 import msgspec
 import requests
@@ -39,6 +41,8 @@ Address = tuple[str, int]
 
 MAX_REPLY_BYTES = 512 * 1024 * 1024
 
+_FITS_HEADER = re.compile(r"[!-~][ -~]*").fullmatch
+
 
 class Reply(NamedTuple):
     status: int
@@ -46,6 +50,7 @@ class Reply(NamedTuple):
     body: bytes
     address: Address
     """The host that answered."""
+    request: requests.PreparedRequest
 
 
 def _overloaded(reply: Reply) -> bool:
@@ -65,7 +70,6 @@ class HttpLink:
         settings: Settings,
         default_port: int,
         *,
-        headers: Mapping[str, str] | None = None,
         basic_auth: bool = True,
         verify: bool = True,
         server_name: str | None = None,
@@ -73,7 +77,7 @@ class HttpLink:
         self._url, self._settings = url, settings
         self._addresses = url.addresses(default_port)
         self._preferred = [0]  # a cell that branches share
-        self._headers = {"Accept": "application/json", "Accept-Encoding": "gzip", **(headers or {})}
+        self._headers = {"Accept": "application/json", "Accept-Encoding": "gzip"}
         if basic_auth and url.username:
             login = f"{url.username}:{url.password or ''}".encode()
             self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
@@ -126,6 +130,8 @@ class HttpLink:
         from now by default), and a long poll gets `wait` seconds more.
         """
         headers = {**self._headers, **(headers or {})}
+        if not all(map(_FITS_HEADER, headers.values())):
+            raise ValidationError(f"{self._url}: the token holds a character that HTTP does not allow")
         if json is not None:
             data, headers["Content-Type"] = msgspec.json.encode(json), "application/json"
         deadline = deadline or time.monotonic() + self._settings.timeout
@@ -142,8 +148,6 @@ class HttpLink:
                         self._preferred[0] = self._addresses.index(each)
                     return reply
                 problem = self._quote(reply)
-            except requests.exceptions.InvalidHeader:
-                raise ValidationError("a token holds a character that HTTP does not allow") from None
             except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
                 problem = _cause(error)
             if self._sockets.closed:
@@ -198,14 +202,20 @@ class HttpLink:
                     raise TimeoutError
                 if len(body) > MAX_REPLY_BYTES:
                     raise OSError(0, f"the answer is larger than {MAX_REPLY_BYTES} bytes")
-        return Reply(response.status_code, response.headers, bytes(body), address)
+        return Reply(response.status_code, response.headers, bytes(body), address, response.request)
 
     def _quote(self, reply: Reply) -> str:
         if 300 <= reply.status < 400:
             return f"{reply.status}, a redirect, which is not followed: put its target in the URL"
         text = reply.body[:4096].decode(errors="replace")
-        for secret in filter(None, (self._url.token, self._url.password)):
-            text = text.replace(secret, "***")
+        # An error page may repeat the request, whose token can come from a file or a login.
+        secrets = [self._url.token, self._url.password]
+        for name, value in reply.request.headers.lower_items():
+            if name == "authorization" or name.endswith("token"):
+                secrets.append(str(value).removeprefix("Basic "))
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            for form in (secret, quote(secret, safe=""), quote_plus(secret)):
+                text = text.replace(form, "***")
         return f"{reply.status} {' '.join(text.split()):.300}".strip()
 
 

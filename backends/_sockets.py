@@ -33,7 +33,8 @@ class Sockets:
     def shut(self) -> None:
         with self._lock:
             self.closed = True
-        for branch in list(self._branches):
+            branches = list(self._branches)
+        for branch in branches:
             branch.shut()
         for sock in list(self._sockets):
             with contextlib.suppress(OSError):
