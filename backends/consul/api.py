@@ -57,8 +57,8 @@ class Agents:
                 self._token = read_token(self._token_file) or self._token
         return self._token
 
-    def deadline(self) -> float:
-        return time.monotonic() + self._timeout
+    def deadline(self, shares: int = 1) -> float:
+        return time.monotonic() + self._timeout / shares
 
     def branch(self) -> Self:
         branch = copy.copy(self)

@@ -51,7 +51,10 @@ class ConsulBackend(Backend):
         self._registrar.register_all(list(registrations))
 
     def deregister(self, registration: Registration) -> None:
-        self._registrar.deregister(registration)
+        self.deregister_all([registration])
+
+    def deregister_all(self, registrations: Sequence[Registration]) -> None:
+        self._registrar.deregister_all(registrations)
 
     def renew(self, registrations: Sequence[Registration]) -> Iterable[Registration]:
         return list(self._registrar.renew(registrations))

@@ -44,6 +44,7 @@ class Registrar:
         self._agents, self._options = agents, options
         self._places: dict[Key, _Place] = {}
         self._due: dict[Key, float] = {}
+        self._queued: set[Key] = set()
         self._warned = False
 
     def check(self, registration: Registration) -> None:
@@ -54,12 +55,18 @@ class Registrar:
         count = len(self._places) + sum(each.key not in self._places for each in registrations)
         options = msgspec.structs.replace(self._options, ttl=max(self._options.ttl, count * TTL_PER_ENTRY))
         beat_at = time.monotonic() + RENEW_SECONDS
-        for registration in registrations:
-            self._register(registration, options)
-            if time.monotonic() > beat_at:
-                for key, place in list(self._places.items()):
-                    self._beat_if_due(key, place)
-                beat_at = time.monotonic() + RENEW_SECONDS
+        keys = {each.key for each in registrations}
+        self._queued |= keys
+        try:
+            for registration in registrations:
+                self._register(registration, options)
+                self._queued.discard(registration.key)
+                if time.monotonic() > beat_at:
+                    for key, place in list(self._places.items()):
+                        self._beat_if_due(key, place)
+                    beat_at = time.monotonic() + RENEW_SECONDS
+        finally:
+            self._queued -= keys
 
     def _register(self, registration: Registration, options: Options) -> None:
         place = self._places.get(registration.key)
@@ -69,29 +76,42 @@ class Registrar:
             self._release(registration)
             raise
 
-    def deregister(self, registration: Registration) -> None:
-        deadline = self._agents.deadline()
-        place = self._places.get(registration.key)
+    def deregister_all(self, registrations: Sequence[Registration]) -> None:
+        """With several agents, any will do for the next attempt: a removal that waited for a lost one would
+        hold up every other write, and its entry is reaped."""
+        away: dict[Address, RegistryUnavailableError] = {}
         failure = None
-        for address in [place.agent] if place else self._agents.link.addresses:
-            try:
-                _, consul_id, exists = self._find(registration, address, deadline)
-                if exists:
-                    reply = self._agents.ask(address, deadline).agent.service.deregister(consul_id)
-                    if not is_unknown(reply):
-                        self._agents.require(reply, f"deregister {registration.instance_id!r}")
-            except RegistryUnavailableError as error:
-                failure = error
+        for registration in registrations:
+            place = self._places.get(registration.key)
+            addresses = [place.agent] if place else self._agents.link.addresses
+            for address in addresses:
+                try:
+                    if address not in away:
+                        self._remove(registration, address, self._agents.deadline(len(addresses)))
+                except RegistryUnavailableError as error:
+                    away[address] = error
+            if away.keys() >= set(addresses):
+                failure = away[addresses[0]]
+                self._release(registration)
+            else:
+                self._places.pop(registration.key, None)
+            self._due.pop(registration.key, None)
         if failure:
             raise failure
-        self._places.pop(registration.key, None)
-        self._due.pop(registration.key, None)
+
+    def _remove(self, registration: Registration, address: Address, deadline: float) -> None:
+        _, consul_id, exists = self._find(registration, address, deadline)
+        if exists:
+            reply = self._agents.ask(address, deadline).agent.service.deregister(consul_id)
+            if not is_unknown(reply):
+                self._agents.require(reply, f"deregister {registration.instance_id!r}")
 
     def renew(self, registrations: Sequence[Registration]) -> Iterator[Registration]:
         alive: defaultdict[str, list[tuple[Registration, _Place]]] = defaultdict(list)
         silent: set[Address] = set()
         token = self._agents.token()
-        for number, registration in enumerate(registrations):
+        # An entry that waits its turn in a batch is not gone, and would be written twice.
+        for number, registration in enumerate(each for each in registrations if each.key not in self._queued):
             place = self._places.get(key := registration.key)
             if number == 0:  # one entry always beats, to learn whether the agent has lost them all
                 self._due.pop(key, None)

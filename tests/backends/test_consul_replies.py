@@ -1,8 +1,10 @@
 """Replies that the installed Consul cannot be made to give, from a scripted server; and the HTTP link."""
 
+import contextlib
 import http.server
 import json
 import socket
+import sys
 import threading
 import time
 from urllib.parse import parse_qs, urlsplit
@@ -13,7 +15,16 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from discovery import AuthError, ClosedError, Discovery, Registration, RegistryUnavailableError, Status
+from discovery import (
+    AuthError,
+    ClosedError,
+    Discovery,
+    Registration,
+    RegistryUnavailableError,
+    Status,
+    ValidationError,
+)
+from discovery.backends._sockets import Sockets
 from discovery.backends.consul import grace, records, registrar
 from tests.support import free_port, wait_until
 
@@ -125,6 +136,43 @@ def test_a_process_with_many_entries_beats_less_often_and_still_notices_their_lo
         assert discovery.backend.renew(many) == many
 
 
+def test_a_renewal_during_a_batch_does_not_have_it_written_twice():
+    def answer(path, query):
+        if path.endswith("/register"):
+            gone.extend(discovery.backend.renew(batch))
+        return (200, "", {}) if path.endswith("/register") or "/pass/" in path else (404, "", {})
+
+    gone, batch = [], [ME, ME.replace(port=8002)]
+    with Scripted(answer) as consul, Discovery(consul.url, timeout=30) as discovery:
+        discovery.backend.register_all(batch)
+    assert not gone
+
+
+def test_a_removal_that_a_lost_agent_missed_does_not_keep_the_other_entries_from_moving():
+    def answer(path, query):
+        return (200, "", {}) if path.endswith("/register") or "/pass/" in path else (404, "", {})
+
+    staying = ME.replace(port=8002)
+    with (
+        Scripted(answer) as lost,
+        Scripted(answer) as spare,
+        Discovery(f"{lost.url},{spare.host}") as discovery,
+    ):
+        discovery.registry.register_all([ME, staying])
+        lost.answer = lambda path, query: (503, "", {})
+        with contextlib.suppress(RegistryUnavailableError):  # unless a renewal has moved it already
+            discovery.registry.deregister(ME)
+        wait_until(lambda: any(request.path.endswith("/register") for request in spare.requests))
+        wait_until(lambda: discovery.registry.is_registered(staying) and not discovery.registry.error)
+
+
+def test_an_entry_that_is_nested_too_deeply_is_skipped():
+    text = '{"x":' + "[" * 15_000 + "]" * 15_000 + "}"
+    deep = entry(2)
+    deep["Service"]["Meta"] = {f"discovery-v1-{n}": text[n * 512 : (n + 1) * 512] for n in range(60)}
+    assert list(records.read_entries("orders", [json.dumps(entry(1)), json.dumps(deep)])) == ["orders-1"]
+
+
 def test_a_list_that_acls_emptied_is_a_refusal():
     headers = {"X-Consul-Index": 5, "X-Consul-Results-Filtered-By-ACLs": "true"}
     with (
@@ -166,6 +214,43 @@ def test_credentials_follow_no_redirect_and_appear_in_no_error():
     assert consul.requests[0].headers["Authorization"] == "Basic bWU6cEBzcw=="
 
 
+def test_an_error_page_that_repeats_the_request_shows_no_credential(tmp_path, monkeypatch):
+    def echo(path, query):
+        headers = consul.requests[-1].headers
+        return 403, f"{headers['X-Consul-Token']} and {headers['Authorization']} and p%40ss", {}
+
+    (file := tmp_path / "token").write_text("from-the-file")
+    monkeypatch.setenv("CONSUL_HTTP_TOKEN_FILE", str(file))
+    with (
+        Scripted(echo) as consul,
+        Discovery(f"consul://me:p%40ss@{consul.host}") as discovery,
+        pytest.raises(AuthError) as refusal,
+    ):
+        discovery.client.get_services()
+    assert str(refusal.value).endswith("403 *** and Basic *** and ***")
+
+
+@pytest.mark.parametrize("token", ["two\nlines", "\u201cpasted\u201d"])
+def test_a_token_that_no_header_can_hold_is_no_outage(token):
+    with (
+        always(200, {}) as consul,
+        Discovery(consul.url, token=token) as discovery,
+        pytest.raises(ValidationError, match="token holds a character"),
+    ):
+        discovery.client.get_services()
+
+
+@pytest.mark.parametrize(("scheme", "below"), [("consul", "/v1/catalog/services"), ("eureka", "/apps/delta")])
+def test_the_urls_path_stays_a_path(scheme, below):
+    with (
+        always(404, "") as server,
+        Discovery(f"{scheme}://{server.host}/a%3Fb%23c%2541") as discovery,
+        pytest.raises(RegistryUnavailableError),
+    ):
+        discovery.client.get_services()
+    assert server.requests[0].path == f"/a%3Fb%23c%2541{below}"
+
+
 @pytest.mark.parametrize("trust_env", [False, True])
 def test_a_proxy_is_used_only_when_asked_for(monkeypatch, trust_env):
     with always(200, {"direct": []}) as consul, always(200, {"proxied": []}) as proxy:
@@ -204,6 +289,20 @@ def test_closing_ends_a_call_in_flight(scheme):
         with pytest.raises(ClosedError):
             discovery.backend.get_services()
         ended.set()
+
+
+def test_closing_while_watches_start_ends_them_all():
+    sockets, interval = Sockets(), sys.getswitchinterval()
+    branches = [sockets.branch() for _ in range(20_000)]
+    starting = threading.Thread(target=lambda: branches.extend(sockets.branch() for _ in range(20_000)))
+    sys.setswitchinterval(1e-5)
+    try:
+        starting.start()
+        sockets.shut()
+    finally:
+        sys.setswitchinterval(interval)
+        starting.join()
+    assert all(branch.closed for branch in branches)
 
 
 EXPIRED = {"CheckID": "service:x", "Type": "ttl", "Status": "critical", "Output": "TTL expired"}
