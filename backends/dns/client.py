@@ -50,7 +50,7 @@ class NameServers:
                 problems[address] = f"it answered {dns.rcode.to_text(response.rcode())}"
             except dns.exception.Timeout:
                 problems[address] = "it did not answer in time"
-            except (OSError, EOFError, dns.exception.DNSException) as error:
+            except (OSError, EOFError, UnicodeError, dns.exception.DNSException) as error:
                 problems[address] = getattr(error, "strerror", None) or str(error)
             if self.sockets.closed:
                 raise ClosedError("the link to DNS is closed")

@@ -207,6 +207,11 @@ def test_the_next_server_is_asked_and_then_preferred(server):
         assert len(silent.asked) == 1
 
 
+def test_a_server_whose_name_is_malformed_is_passed_over(server):
+    with Discovery(f"dns://ns..invalid,{server.host}/shop.svc") as discovery:
+        assert addresses(discovery, "orders") == ["10.0.0.1:8080"]
+
+
 def test_closing_ends_a_lookup_in_flight(server):
     server.silent = True
     discovery = Discovery(f"dns://{server.host}", timeout=600)
