@@ -10,6 +10,7 @@ from typing import TypeVar
 from discovery.backend import Backend, Cancel, Sink, load_backend
 from discovery.composite.merge import Merger
 from discovery.errors import (
+    ClosedError,
     ConfigurationError,
     DiscoveryError,
     NotRegisteredError,
@@ -121,6 +122,7 @@ class CompositeBackend(Backend):
         """One acknowledgement will do: the other links keep trying."""
         if not self._writers:
             raise UnsupportedError(f"{self.description} are read-only")
+        self._check_open()
         self._answers([_submit(writer, write, link) for link, writer in self._writers.items()], bool)
 
     def set_drained(self, service_id: str, instance_id: str, drained: bool) -> None:
@@ -153,7 +155,7 @@ class CompositeBackend(Backend):
             return
         self._closed = True
         try:
-            wait(self._start(self.links, Link.close), self.settings.timeout)
+            wait([_submit(self._readers, Link.close, link) for link in self.links], self.settings.timeout)
         except RuntimeError:  # Python 3.12 starts no thread at exit
             for link in self.links:
                 link.close()
@@ -162,7 +164,13 @@ class CompositeBackend(Backend):
 
     # Asking every registry at once
 
+    def _check_open(self) -> None:
+        """A closed scheduler drops a call, whose answer would be awaited for ever."""
+        if self._closed:
+            raise ClosedError(f"the links to {self.description} are closed")
+
     def _start(self, links: Iterable[Link], call: Callable[[Link], T]) -> list[Future[T]]:
+        self._check_open()
         return [_submit(self._readers, call, link) for link in links]
 
     def _answers(self, calls: list[Future[T]], useful: Callable[[list[T]], bool]) -> list[T]:

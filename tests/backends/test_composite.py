@@ -3,7 +3,14 @@ import uuid
 import pytest
 import requests
 
-from discovery import ConfigurationError, Discovery, Registration, RegistryUnavailableError, Status
+from discovery import (
+    ClosedError,
+    ConfigurationError,
+    Discovery,
+    Registration,
+    RegistryUnavailableError,
+    Status,
+)
 from discovery.testing.contract import BackendContract
 from tests.support import free_port, wait_until
 from tests.support.registries import real_registry
@@ -86,6 +93,18 @@ def test_no_registry_at_all_is_an_error():
             both.registry.register(ME)
         with pytest.raises(RegistryUnavailableError):
             both.client.get_instances("orders")
+
+
+def test_a_closed_one_says_so(urls):
+    with Discovery(urls) as both:
+        backend = both.backend
+    for call in (
+        backend.get_services,
+        lambda: backend.register(ME),
+        lambda: backend.set_drained(*ME.key, True),
+    ):
+        with pytest.raises(ClosedError):
+            call()
 
 
 def test_each_registry_fails_on_its_own(urls):
