@@ -19,7 +19,7 @@ from discovery.url import RegistryUrl
 
 from .link import Link
 from .naming import ALMOST_ONE, ListReader, Naming, Service, Watch
-from .registration import CLUSTER_PATTERN, check_registration
+from .registration import CLUSTER_PATTERN, NacosRegistration, check_registration
 from .session import Session
 
 _SERVICES_AT_ONCE = 100
@@ -47,7 +47,9 @@ class NacosBackend(Backend):
         if not re.fullmatch(r"[\w-]{1,64}", url.namespace, re.ASCII):
             raise ConfigurationError(f"namespace must be up to 64 letters, digits, _ and - for {url}")
         self.options = url.parse_options(Options)
-        self._clusters = frozenset(filter(None, self.options.clusters.split(",")))
+        self._clusters = _names(url, "clusters", self.options.clusters, CLUSTER_PATTERN)
+        self._other_groups = _names(url, "other_groups", self.options.other_groups, GROUP_PATTERN)
+        self._persistent: dict[tuple[str, str], m.Instance] = {}
         self._writing = threading.Lock()
         labels: dict[str, str | None] = {"module": "naming", m.EVERY_STATUS_LABEL: "true"}
         self._session = Session(url, settings, self.options.grpc_offset, labels, self._attach)
@@ -67,7 +69,7 @@ class NacosBackend(Backend):
         return ListReader(service_id, self._clusters).read(info)
 
     def get_services(self) -> Sequence[str]:
-        groups = list({self.options.group, *filter(None, self.options.other_groups.split(","))})
+        groups = list({self.options.group, *self._other_groups})
         requests = [m.ServiceListRequest(**self._about((group, ""))) for group in groups]
         link = self._session.connect(deadline := self._session.deadline()).link
         return [
@@ -126,7 +128,8 @@ class NacosBackend(Backend):
         return split_name(registration.service_id, self.options.group)
 
     def _record(self, registration: Registration) -> m.Instance:
-        return to_nacos(registration, ephemeral=registration.ephemeral, cluster=self.options.cluster)
+        own = registration.cluster if isinstance(registration, NacosRegistration) else None
+        return to_nacos(registration, ephemeral=registration.ephemeral, cluster=own or self.options.cluster)
 
     def _write(self, registrations: Iterable[Registration], *, present: bool) -> None:
         changes: dict[Service, dict[str, m.Instance | None]] = {}
@@ -193,7 +196,21 @@ class NacosBackend(Backend):
         return m.InstanceRequest(type=m.REGISTER if after else m.DEREGISTER, instance=instance, **about)
 
     def _write_persistent(self, registration: Registration, present: bool) -> None:
-        service, record = self._service(registration), self._record(registration)
+        """Nacos knows an entry by its address, so one that moves would stay at the old one for good."""
+        key, service, record = registration.key, self._service(registration), self._record(registration)
+        self._send_persistent(service, record, present)
+        if (old := self._persistent.get(key)) and _place(old) != _place(record):
+            others = (
+                each for other, each in self._persistent.copy().items() if other != key and other[0] == key[0]
+            )
+            if _place(old) not in map(_place, others):
+                self._send_persistent(service, old, present=False)
+        if present:
+            self._persistent[key] = record
+        else:
+            self._persistent.pop(key, None)
+
+    def _send_persistent(self, service: Service, record: m.Instance, present: bool) -> None:
         link = self._session.connect(deadline := self._session.deadline()).link
         if link.abilities.get(m.PERSISTENT_BY_GRPC):
             request = m.PersistentInstanceRequest(
@@ -220,6 +237,18 @@ class NacosBackend(Backend):
 
     def abandon(self) -> None:
         self._session.abandon()
+
+
+def _names(url: RegistryUrl, option: str, text: str, pattern: str) -> frozenset[str]:
+    names = frozenset(filter(None, text.split(",")))
+    for name in names:
+        if not re.match(pattern, name):
+            raise ConfigurationError(f"url {url} has a bad option: {option} cannot hold {name!r:.80}")
+    return names
+
+
+def _place(record: m.Instance) -> tuple[str, int, str | None]:
+    return record.ip, record.port, record.cluster_name
 
 
 def _apply(changes: dict[str, m.Instance | None], slot: Slot) -> Slot:

@@ -1,6 +1,7 @@
 """Nacos' configuration entries: read, publish, remove and listen."""
 
 import functools
+import inspect
 import logging
 import os
 import re
@@ -106,6 +107,8 @@ class NacosConfig(Closeable):
 
     def listen(self, data_id: str, listener: ConfigListener, group: str | None = None) -> Subscription:
         """Call `listener` with the entry, or None, and then with each new version. It outlasts outages."""
+        if not callable(listener) or inspect.iscoroutinefunction(listener):
+            raise ValidationError(f"listener must be a function that is not async; got {listener!r:.80}")
         self._session.check_open()
         listening = _Listening(self, self._key(data_id, group), listener)
         self._listeners.add(listening)

@@ -2,8 +2,6 @@
 
 import re
 
-from msgspec.structs import force_setattr
-
 from discovery.errors import ValidationError
 from discovery.model import Registration, Status
 from discovery.nacos.messages import DEFAULT_CLUSTER
@@ -21,8 +19,12 @@ class NacosRegistration(Registration, frozen=True, kw_only=True, gc=False):
 
     def __post_init__(self) -> None:
         Registration.__post_init__(self)
-        if self.cluster and self.cluster != DEFAULT_CLUSTER:
-            force_setattr(self, "metadata", {**self.metadata, CLUSTER: self.cluster})
+        if type(self.persistent) is not bool:
+            raise ValidationError(f"persistent must be true or false; got {self.persistent!r:.80}")
+        if self.cluster == DEFAULT_CLUSTER:
+            self.metadata.pop(CLUSTER, None)
+        elif self.cluster:
+            self.metadata[CLUSTER] = _check_cluster(self.cluster)
 
     __hash__ = Registration.__hash__
 
@@ -37,8 +39,7 @@ def check_registration(registration: Registration, default_group: str) -> None:
     check_name(registration.service_id, default_group)
     for key in registration.metadata.keys() & RESERVED_KEYS:
         raise ValidationError(f"metadata[{key!r}] is reserved: Nacos carries a field of the instance in it")
-    if not re.match(CLUSTER_PATTERN, cluster := registration.metadata.get(CLUSTER, DEFAULT_CLUSTER)):
-        raise ValidationError(f"cluster must be up to 64 letters, digits and hyphens; got {cluster!r:.80}")
+    _check_cluster(registration.metadata.get(CLUSTER, DEFAULT_CLUSTER))
     # With the longest status, or an entry could be accepted that cannot be taken out of service.
     stored = to_nacos(registration.replace(status=Status.OUT_OF_SERVICE)).metadata or {}
     length = sum(
@@ -49,3 +50,9 @@ def check_registration(registration: Registration, default_group: str) -> None:
             f"metadata has {length} characters, with the id and status that it carries;"
             f" Nacos' limit is {MAX_METADATA_LENGTH}"
         )
+
+
+def _check_cluster(cluster: object) -> str:
+    if not (isinstance(cluster, str) and re.match(CLUSTER_PATTERN, cluster)):
+        raise ValidationError(f"cluster must be up to 64 letters, digits and hyphens; got {cluster!r:.80}")
+    return cluster

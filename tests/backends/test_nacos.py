@@ -76,6 +76,35 @@ def test_clusters(connect, me):
     assert listed(connect("?clusters=west,north"), me.service_id) == [west.to_instance()]
 
 
+def test_a_registrations_own_cluster_outranks_the_urls(connect, me):
+    east = NacosRegistration(service_id=me.service_id, host="127.0.0.1", port=8001, cluster="east")
+    moved = east.replace(cluster="DEFAULT")
+    connect("?cluster=west").registry.register(moved)
+    assert listed(connect("?clusters=DEFAULT"), me.service_id) == [me.to_instance()]
+
+
+@pytest.mark.parametrize("fields", [{"cluster": 5}, {"cluster": "a b"}, {"persistent": "false"}])
+def test_a_bad_registration_is_refused_by_name(fields):
+    with pytest.raises(ValidationError, match=next(iter(fields))):
+        NacosRegistration(service_id="orders", host="127.0.0.1", port=8001, **fields)
+
+
+def test_a_persistent_instance_that_moves_leaves_nothing_behind(server, connect, me):
+    def ports():
+        hosts = http(server, "GET", "/ns/instance/list", serviceName=me.service_id).json()["hosts"]
+        return [host["port"] for host in hosts]
+
+    database = NacosRegistration(
+        service_id=me.service_id, instance_id="db", host="127.0.0.1", port=8001, persistent=True
+    )
+    owner = connect()
+    for port in (8001, 8002):
+        owner.registry.register(database.replace(port=port))
+        wait_until(lambda port=port: ports() == [port])
+    owner.registry.deregister(database)
+    wait_until(lambda: not ports())
+
+
 def test_a_persistent_instance_outlives_its_process(connect, me):
     database = NacosRegistration(
         service_id=me.service_id, host="127.0.0.1", port=8001, persistent=True, weight=2
@@ -143,7 +172,18 @@ def test_what_nacos_cannot_store_is_refused_at_once(me, fields, named):
             discovery.registry.register(me.replace(**fields))
 
 
-@pytest.mark.parametrize("tail", [":65000", "?group=a b", "?cluster=a.b", "?grop=a", "?namespace=a.b"])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        ":65000",
+        "?group=a b",
+        "?cluster=a.b",
+        "?grop=a",
+        "?namespace=a.b",
+        "?clusters=a,%20b",
+        "?other_groups=a,%20b",
+    ],
+)
 def test_a_bad_url(tail):
     with pytest.raises(ConfigurationError):
         Discovery(f"nacos://127.0.0.1{tail}")
@@ -252,6 +292,16 @@ def test_configuration(url, me):
         for data_id, content in (("a b", "x"), ("a", " "), ("a", "\ud800")):
             with pytest.raises(ValidationError):
                 config.publish(data_id, content)
+
+
+def test_a_listener_that_would_never_run_is_refused(url):
+    async def never_awaited(entry):
+        pass
+
+    with NacosConfig(url) as config:
+        for listener in (never_awaited, "DEFAULT_GROUP"):
+            with pytest.raises(ValidationError, match="listener"):
+                config.listen("app", listener)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
