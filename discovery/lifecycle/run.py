@@ -114,7 +114,9 @@ class Run:
                 self._locate(waited)
             waiting = self._holder is not None and not self._records
             if not waiting and time.monotonic() >= check_at:
-                healthy = self.signals.received is None and self.health.probe(self._owner.loop)
+                # A signalled worker's health stays as it was: its server may only be replacing it.
+                if self.signals.received is None:
+                    healthy = self.health.probe(self._owner.loop)
                 check_at = time.monotonic() + self._owner.settings.health_interval
             with self._lock:
                 if self._quiet_at is not None:

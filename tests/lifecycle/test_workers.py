@@ -76,6 +76,15 @@ def test_hup_replaces_the_workers_with_no_flap(launch, watcher, command, workers
     assert (watcher.departures, len(watcher.instances)) == ({}, 1)
 
 
+def test_a_health_check_that_coincides_with_hup_causes_no_flap(launch, watcher):
+    app = watcher.wait_for(launch(SOLE_WORKER, DISCOVERY_HEALTH_INTERVAL=0.01, APP_SLOW_DRAIN_START=0.1))
+    old = pid(app)
+    app.signal(signal.SIGHUP)
+    wait_for_registered(app, 2)
+    wait_for_exit([old])
+    assert (watcher.departures, len(watcher.instances)) == ({}, 1)
+
+
 def test_hup_loses_no_call(launch, watcher, caller, name):
     app = watcher.wait_for(launch(SOLE_WORKER))
     with Traffic(caller, name) as traffic:

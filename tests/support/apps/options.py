@@ -13,6 +13,11 @@ def say(text):
 def hook_arguments():
     say("importing")
     time.sleep(float(os.environ.get("APP_IMPORT_SECONDS", 0)))
+    if seconds := os.environ.get("APP_SLOW_DRAIN_START"):  # as on a busy machine
+        from discovery.lifecycle.servers.prefork import Gunicorn
+
+        on_drain = Gunicorn.on_drain
+        Gunicorn.on_drain = lambda server: (time.sleep(float(seconds)), on_drain(server))
     if port := os.environ.get("APP_METRICS_PORT"):
         from prometheus_client import start_http_server
 
