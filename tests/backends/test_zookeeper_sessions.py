@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import socket
+import struct
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 from kazoo.exceptions import NoAuthError
+from kazoo.protocol.serialization import Close, Connect
 from kazoo.security import make_digest_acl
 
 from discovery import AuthError, Discovery, RegistryUnavailableError
@@ -49,17 +51,27 @@ def follow(discovery, registration):
     return wait_until(lambda: seen)
 
 
+def end_session(server, session_id, password):
+    """Take it over and close it in one write: a kazoo client would lose the race with its owner."""
+    messages = (
+        Connect(0, 0, 10_000, session_id, password, False).serialize(),
+        struct.pack("!ii", 1, Close.type),
+    )
+    with (
+        socket.create_connection(("127.0.0.1", server.port), 30) as link,
+        contextlib.suppress(ConnectionError),
+    ):
+        link.sendall(b"".join(len(each).to_bytes(4) + each for each in messages))
+        while link.recv(4096):
+            pass
+
+
 def test_an_expired_session_is_replaced(server, zk, connect, me):
     provider = connect()
     provider.registry.register(me)
     seen = follow(provider, me)
     session = provider.backend._link.open().session
-    # Taking the session over and closing it ends it, unless its owner takes it back first.
-    for _ in range(20):
-        with server.client(client_id=session):
-            pass
-        if owner(zk, me) != session[0]:
-            break
+    wait_until(lambda: end_session(server, *session) or owner(zk, me) != session[0])
     wait_until(lambda: owner(zk, me) not in (None, session[0]))
     connect().registry.register(me.replace(port=8002))
     wait_until(lambda: len(seen[-1].instances) == 2 and not seen[-1].stale)
