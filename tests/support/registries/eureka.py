@@ -8,6 +8,8 @@ from tests.support.registries import RealRegistry
 # With Eureka's defaults, each change takes up to 30 s to show and a dead instance may stay for good.
 QUICK = {
     "eureka.server.use-read-only-response-cache": "false",
+    # Its other cache misses a change that is made while it loads, until it expires.
+    "eureka.server.response-cache-auto-expiration-in-seconds": 1,
     "eureka.server.enable-self-preservation": "false",
     "eureka.server.eviction-interval-timer-in-ms": 1000,
 }
