@@ -38,6 +38,8 @@ class DiscoveryMiddleware:
         if not self._called:
             hook.on_first_request()
             self._called = True
+        if hook.server_hangs_up:
+            start_response = _saying_close(start_response)
         hook.requests.add(token := object())
         try:
             if environ.get("PATH_INFO") == hook.health_path and environ["REQUEST_METHOD"] in ("GET", "HEAD"):
@@ -84,3 +86,14 @@ class DiscoveryMiddleware:
         body = chunks()
         first = list(itertools.islice(body, 1))
         return None if missing else itertools.chain(first, body)
+
+
+def _saying_close(start_response: StartResponse) -> StartResponse:
+    """Or a caller could send its next request on the connection, just as the server closes it."""
+
+    def start(status: str, headers: list[tuple[str, str]], *rest: Any) -> Callable[[bytes], object]:
+        if not any(name.lower() == "connection" for name, _ in headers):
+            headers = [*headers, ("Connection", "close")]
+        return start_response(status, headers, *rest)
+
+    return start

@@ -74,6 +74,10 @@ class Hook(AbstractAutoServiceRegistration):
     def active(self) -> bool:
         return self.settings.enabled and self.settings.auto_register
 
+    @property
+    def server_hangs_up(self) -> bool:
+        return self._server.hangs_up
+
     def install(self) -> None:
         """Call this once the app holds the hook."""
         if not self.active:

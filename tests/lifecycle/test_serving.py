@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from discovery.lifecycle.signals import ECHO_SECONDS
 from tests.support import free_port, is_listening, wait_until
 from tests.support.registries.native import Server
 from tests.support.rolling import FASTAPI, GUNICORN, UVICORN
@@ -131,7 +132,7 @@ def test_a_second_signal_to_a_group_skips_the_drain_and_the_masters_echo_does_no
     app = watcher.wait_for(launch(SOLE_WORKER, DISCOVERY_DRAIN=600))
     app.signal_group(signal.SIGTERM)
     watcher.wait_until_gone(app)
-    time.sleep(0.3)
+    time.sleep(ECHO_SECONDS)  # an echo may have merged with the first signal, and be awaited still
     assert app.call().ok
     app.signal_group(signal.SIGTERM)
     assert app.wait(15) == 0
@@ -294,3 +295,17 @@ def test_celerys_forked_workers_call_by_name_with_no_hook(launch, watcher, tmp_p
     second = launch(BARE)
     worker.wait_for_output(f"answered by {second.pid}")
     assert f"in {worker.pid}\n" not in worker.output
+
+
+@pytest.mark.parametrize(
+    ("options", "header"),
+    [
+        ("--http-socket", "close"),
+        ("--http", "close"),
+        ("--http-keepalive --http", None),
+        ("--http11-socket", None),
+    ],
+)
+def test_uwsgi_says_when_it_will_close_a_connection(launch, watcher, options, header):
+    app = watcher.wait_for(launch(f"uwsgi --master --module flask_app:app {options} 127.0.0.1:{{port}}"))
+    assert app.call().headers.get("Connection") == header

@@ -20,6 +20,8 @@ class Server:
     """Those that stop this process, and can be held back."""
     loop: "AbstractEventLoop | None" = None
     tls = False
+    hangs_up = False
+    """It closes each connection after one response, and sends no header to say so."""
     grace = float("inf")
     """Seconds after a stop signal at which its master kills this process."""
 

@@ -96,6 +96,8 @@ class Uwsgi(Server):
         options = ("http", "http-socket", "http11-socket", "https", "https-socket")
         given = {name: uwsgi.opt[name] for name in options if name in uwsgi.opt}
         self.tls = bool(given) and all(name.startswith("https") for name in given)
+        routed = given.keys() & {"http", "https"} and "http-keepalive" not in uwsgi.opt
+        self.hangs_up = bool(routed or given.keys() & {"http-socket", "https-socket"})
         self._addresses = [
             value.decode().partition(",")[0]
             for values in given.values()
