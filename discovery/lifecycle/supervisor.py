@@ -93,10 +93,17 @@ class Supervisor:
 
     def _reap(self) -> int:
         """As process 1, this inherits every orphan."""
+        # Python runs handlers only on this thread, which a signal that lands on another would not wake.
+        alarm, bell = os.pipe()
+        os.set_blocking(bell, False)
+        signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
-            pid, status = os.wait()
+            pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == self._pid:
                 return os.waitstatus_to_exitcode(status)
+            if not pid:
+                os.read(alarm, 4096)
 
     def _end_stragglers(self) -> None:
         """Workers can outlive their master, and a server the shell that started it."""

@@ -86,6 +86,14 @@ def test_a_program_that_speaks_no_http_is_listed_and_gets_other_signals_at_once(
     assert watcher.departures == {}
 
 
+def test_a_signal_that_lands_on_another_thread_is_not_lost(launch, watcher):
+    app = watcher.wait_for(launch(f"{RUN} {FILES} {{port}}"))
+    _, thread, *_ = sorted(psutil.Process(app.pid).threads(), key=lambda each: (each.id != app.pid, each.id))
+    os.kill(thread.id, signal.SIGTERM)  # the kernel may pick any thread; this makes it pick that one
+    watcher.wait_until_gone(app)
+    assert app.wait() == 143
+
+
 def test_a_second_port_is_never_guessed_about(launch, watcher):
     app_beside_metrics = f"sh -c '{FILES} {free_port()} & sleep 1; exec {FILES} {{port}}'"
     unsure = launch(f"{RUN} {app_beside_metrics}").wait_for_output("could be the app's")
