@@ -18,7 +18,7 @@ from discovery.errors import (
 )
 from discovery.interfaces import ServiceRegistry
 from discovery.model import Registration, Status
-from discovery.scheduler import Scheduler, Task, backoff, jitter
+from discovery.scheduler import Scheduler, Task, backoff, jitter, refuse_threads_before_an_unsafe_fork
 
 logger = logging.getLogger("discovery")
 
@@ -178,6 +178,7 @@ class Reconciler(ServiceRegistry):
             logger.warning("could not deregister from %s: %s", self._backend.description, error)
 
     def _check_open(self) -> None:
+        refuse_threads_before_an_unsafe_fork()
         if self._closed:
             raise ClosedError(f"the link to {self._backend.description} is closed")
 

@@ -8,9 +8,13 @@ import itertools
 import logging
 import os
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
+
+from discovery.errors import ConfigurationError
 
 logger = logging.getLogger("discovery")
 
@@ -31,6 +35,18 @@ def park_if_forked(pid: int) -> None:
     """Under gevent a thread survives a fork. It must not do its parent's work, and cannot be ended."""
     if os.getpid() != pid:
         threading.Event().wait()
+
+
+def refuse_threads_before_an_unsafe_fork() -> None:
+    """By default uWSGI forks without telling Python, and a thread in its master can then hang a worker."""
+    uwsgi: Any = sys.modules.get("uwsgi")
+    if not hasattr(uwsgi, "masterpid") or uwsgi.worker_id() or "py-call-uwsgi-fork-hooks" in uwsgi.opt:
+        return
+    if uwsgi.masterpid() == os.getpid() or (not uwsgi.masterpid() and uwsgi.numproc > 1):
+        raise ConfigurationError(
+            "to use the registry while the app is imported, as a lookup there or fail_fast does, "
+            "start uWSGI with --py-call-uwsgi-fork-hooks or --lazy-apps: its workers could hang otherwise"
+        )
 
 
 class Task:

@@ -22,7 +22,7 @@ from discovery.errors import (
 from discovery.interfaces import DiscoveryClient, Listener, Subscription
 from discovery.model import EVERY_SERVICE, MAX_NAME_LENGTH, ServiceInstance, Snapshot
 from discovery.offloading import off_loop
-from discovery.scheduler import Scheduler, jitter
+from discovery.scheduler import Scheduler, jitter, refuse_threads_before_an_unsafe_fork
 
 if TYPE_CHECKING:
     from discovery.cache.disk import DiskCache
@@ -162,6 +162,7 @@ class CachedClient(DiscoveryClient, Subscription):
         return [*self._feeds.values(), *([self._names] if self._names else [])]
 
     def _check_open(self) -> None:
+        refuse_threads_before_an_unsafe_fork()
         if self._closed:
             raise ClosedError(f"the link to {self.description} is closed")
 

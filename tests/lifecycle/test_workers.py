@@ -242,12 +242,23 @@ def test_a_backends_own_registration_reaches_the_keeper(launch, watcher):
 
 @pytest.mark.parametrize(
     "server",
-    [f"{GUNICORN} -k gevent --preload flask_app:app", f"{UWSGI} --http 127.0.0.1:{{port}}"],
-    ids=["gevent", "uwsgi"],
+    [
+        f"{GUNICORN} -k gevent --preload flask_app:app",
+        f"{UWSGI} --py-call-uwsgi-fork-hooks --http 127.0.0.1:{{port}}",
+        f"{UWSGI} --lazy-apps --http 127.0.0.1:{{port}}",
+    ],
+    ids=["gevent", "uwsgi", "uwsgi-lazy"],
 )
 def test_a_worker_follows_what_its_master_looked_up_before_forking(launch, watcher, name, server):
     app = watcher.wait_for(launch(server, APP_LOOK_UP=name))
     wait_until(lambda: app.call(f"/lookup/{name}").json() == [app.port])
+
+
+@pytest.mark.parametrize("server", [UWSGI, "uwsgi --processes 2 --module flask_app:app"])
+@pytest.mark.parametrize("env", [{"APP_LOOK_UP": "orders"}, {"DISCOVERY_FAIL_FAST": "true"}])
+def test_a_uwsgi_master_that_would_fork_unsafely_refuses_to_use_the_registry(launch, server, env):
+    app = launch(f"{server} --need-app --http-socket 127.0.0.1:{{port}}", **env)
+    assert (app.wait() != 0, "--py-call-uwsgi-fork-hooks" in app.output) == (True, True)
 
 
 def test_a_fresh_workers_first_request_has_the_record(launch, watcher):
