@@ -20,7 +20,7 @@ from discovery.lifecycle.entry import Holder, drain_seconds
 from discovery.lifecycle.events import EventListener
 from discovery.lifecycle.health import Health, HealthCheck
 from discovery.lifecycle.keeper import wire
-from discovery.lifecycle.reach import reaches
+from discovery.lifecycle.reach import reached
 from discovery.lifecycle.run import Run, State
 from discovery.lifecycle.signals import SignalChain
 from discovery.model import Registration
@@ -60,6 +60,7 @@ class Hook(AbstractAutoServiceRegistration):
         self._factory = registration
         self._check_name(registration)
         self._server = servers.Server()
+        self._served_by: weakref.WeakKeyDictionary[servers.Server, bool] = weakref.WeakKeyDictionary()
         self._taken_in: int | None = None
         self._checked = False
         self._has_lifespan = False
@@ -181,8 +182,13 @@ class Hook(AbstractAutoServiceRegistration):
         server.when_serving(lambda: self._begin(server))
 
     def _is_served_by(self, server: servers.Server) -> bool:
-        apps = server.apps()
-        return apps is None or reaches(apps, self)
+        if (apps := server.apps()) is None:
+            return True
+        if server not in self._served_by:
+            found = reached(apps, hooks := {self, *_hooks})
+            for hook in hooks:
+                hook._served_by[server] = hook in found
+        return self._served_by[server]
 
     def _begin(self, server: servers.Server) -> bool:
         if self.starting and server.loop:

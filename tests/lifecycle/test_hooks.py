@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import wsgiref.util
+from unittest import mock
 
 import flask
 import pytest
@@ -16,6 +17,7 @@ from discovery import ConfigurationError, Discovery, get_default
 from discovery.integrations import fastapi as for_fastapi
 from discovery.integrations import flask as for_flask
 from discovery.integrations.wsgi import DiscoveryMiddleware
+from discovery.lifecycle import hook
 from tests.support import wait_until
 
 
@@ -108,6 +110,17 @@ def test_a_server_in_a_thread_registers_its_own_app_each_time_it_runs(framework)
             assert discovery.client.get_services() == ["orders"]
         wait_until(lambda count=events: len(heard) == count and discovery.registration is None)
         assert discovery.client.get_services() == []
+
+
+def test_many_apps_in_one_process_cost_a_server_one_search(framework, monkeypatch):
+    """As in a test suite that calls a factory for each test."""
+    apps = [framework.make() for _ in range(30)]
+    *others, discovery = [framework.enable(app, name="orders") for app in apps]
+    monkeypatch.setattr(hook, "reached", search := mock.Mock(wraps=hook.reached))
+    with framework.serve(apps[-1]):
+        wait_until(lambda: discovery.registration)
+    assert search.call_count == 1
+    assert not any(other.registration for other in others)
 
 
 def test_a_consumer_only_looks_up(framework):
