@@ -40,6 +40,7 @@ class World:
                 node.inbox.append(events)
 
     def expire(self, lease):
+        self.nodes[lease - 1].land()
         self.commit([(*key, None, 0) for key, change in self.keys.items() if change.lease == lease])
 
     async def advance(self):
@@ -61,6 +62,7 @@ class SimulatedNode:
         self.nodes = Nodes(number, lambda: world.now)
         self.instances = Instances(self.registry, self.nodes, self, lambda: world.now, lambda: None)
         self.stale, self.since, self.inbox, self.known, self.writing = True, 0.0, [], {}, False
+        self.in_flight = None
 
     @property
     def settled(self):
@@ -83,16 +85,26 @@ class SimulatedNode:
     def read(self):
         events, self.inbox = [event for batch in self.inbox for event in batch], []
         self._apply(events)
-        if self.writing:
+        if self.writing and self.in_flight is None:
             self.writing = False
             self.instances.done(failed=False)
 
     def write(self):
+        self.send()
+        self.land()
+
+    def send(self):
         if not self.stale and not self.writing:
-            self.writing, keys = True, self.world.keys
+            self.land()
+            self.writing, self.in_flight = True, self.instances.plan(100)
+
+    def land(self):
+        """etcd carries out what was sent, even if the node has given it up."""
+        writes, self.in_flight, keys = self.in_flight, None, self.world.keys
+        if writes:
             self.world.commit(
                 ("instances", each.key, each.value, each.owner)
-                for each in self.instances.plan(100)
+                for each in writes
                 if each.value or getattr(keys.get(("instances", each.key)), "lease", None) == each.owner
             )
 
@@ -200,6 +212,56 @@ async def test_any_order_of_events_ends_with_every_node_listing_what_runs(seeds)
         # Of two grants that raced on different nodes, either may have won.
         assert listed[0] | {"r": 0} == running | {"r": 0} and listed[0].keys() == running.keys(), seed
         assert sum(node.instances.owned for node in world.nodes) == len(running), seed
+
+
+@pytest.mark.parametrize("expired", [True, False])
+async def test_an_instance_that_moves_while_nodes_recover_is_never_delisted(expired):
+    for seed in range(200):
+        dice, world, client = random.Random(seed), World(), Client("a")
+        for node in world.nodes:
+            node.connect()
+        await client.register(dice.choice(world.nodes), 1)
+        world.exchange()
+        for node in world.nodes:
+            node.disconnect()
+            if expired:
+                world.expire(node.id)
+        closing, steps = [], []
+        for _ in range(40):
+            node = dice.choice(world.nodes)
+            steps.append((node.id, step := dice.choice("rrrrssssllllccccmmxxDE")))
+            match step:
+                case "r":
+                    node.read()
+                case "s":
+                    node.send()
+                case "l":
+                    node.land()
+                case "c":
+                    node.connect()
+                case "D":
+                    node.disconnect()
+                case "E":
+                    node.disconnect()
+                    world.expire(node.id)
+                case "m":
+                    closing.append((client.node, client.holder))
+                    client = Client("a")
+                    await client.register(node, 1)
+                case "x" if closing:
+                    left, holder = closing.pop(0)
+                    left.registry.release(holder)
+            assert all(each.ports for each in world.nodes), (seed, steps)
+        for left, holder in closing:
+            left.registry.release(holder)
+        for node in world.nodes:
+            node.connect()
+        for _ in range(int(3 * SETTLE / TICK_SECONDS)):
+            for node in 3 * world.nodes:
+                node.read()
+                node.write()
+                assert all(each.ports for each in world.nodes), (seed, steps)
+            await world.advance()
 
 
 def test_history_is_kept_for_its_time_unless_it_grows_too_large():

@@ -134,9 +134,9 @@ class Instances:
             on_lease = event.holder is self.leases.holder
             if not event.explicit and (on_lease or not self._contact.settled or self._has_rival(stored)):
                 claim = self._claim(key, entry, event.holder)
-                claim.offered, claim.ttl = True, claim.ttl or (stored.ttl if stored and on_lease else 0.0)
+                claim.ttl = claim.ttl or (stored.ttl if stored and on_lease else 0.0)
                 slow = claim.door == "nacos" and not self._contact.settled
-                self._offers[key] = claim, self._clock() + (NACOS_GRACE if slow else OFFER)
+                self._offer(key, claim, NACOS_GRACE if slow else OFFER)
                 if entry not in self._peer.entries:
                     shown[key] = decode_instance(claim.instance)
             elif not elsewhere or self._is_claimed(key) or (on_lease and elsewhere.ttl):
@@ -145,6 +145,10 @@ class Instances:
                 self._orphans.pop(key, None)
                 shown[key] = None
         self._show(shown)
+
+    def _offer(self, key: Key, claim: Claim, seconds: float) -> None:
+        self._offers[key] = msgspec.structs.replace(claim, offered=True), self._clock() + seconds
+        self._mark(key)
 
     def _has_rival(self, stored: Stored | None) -> bool:
         """Whether another node may hold the instance too, as when a process overlaps its successor."""
@@ -165,9 +169,8 @@ class Instances:
             if (stored.owner, stored.door) != (predecessor, "nacos") or self._own_claim(key):
                 continue
             if entry := self._entry(key):
-                claim = Claim(msgspec.Raw(entry.record), stored.door, offered=True)
-                self._offers[key], self._doomed[key] = (claim, self._clock() + NACOS_GRACE), predecessor
-                self._mark(key)
+                self._doomed[key] = predecessor
+                self._offer(key, Claim(msgspec.Raw(entry.record), stored.door), NACOS_GRACE)
 
     # Writing
 
@@ -213,11 +216,16 @@ class Instances:
         return self._dirty.get(key, False) or self._writing.get(key, False)
 
     def _own_claim(self, key: Key) -> Claim | None:
+        if held := self._held_here(key):
+            return self._claim(key, *held)
+        return self._offers[key][0] if key in self._offers else None
+
+    def _held_here(self, key: Key) -> tuple[Entry, Holder] | None:
         if entry := self._entry(key):
             for holder in reversed(entry.claims or (entry.holder,)):
                 if holder.kind not in _NOT_SHARED:
-                    return self._claim(key, entry, holder)
-        return self._offers[key][0] if key in self._offers else None
+                    return entry, holder
+        return None
 
     def _claim(self, key: Key, entry: Entry, holder: Holder) -> Claim:
         ttl = self.leases.ttl(key) if holder is self.leases.holder else None
@@ -247,8 +255,11 @@ class Instances:
         if owner == self._id:
             if before:
                 stored.taken = before.taken if before.owner == owner else (before.owner, self._clock())
-            if key not in self._offers:
+            if self._held_here(key):
                 shown[key] = None
+            elif key not in self._offers and shown.get(key, self._entry(key)):
+                # The client has moved on, and this write overtook that of its new node.
+                self._offer(key, claim, OFFER)
             if key in self._writing:
                 self._writing[key] = False
             else:  # a write that was given up, and landed after all

@@ -46,8 +46,8 @@ class Nodes:
     def __init__(self, own_id: int, clock: Callable[[], float]) -> None:
         self.own_id = own_id
         self.members: dict[int, Node] = {}
-        self.ended: dict[int, tuple[int, Report]] = {}
-        """Recent nodes whose lease ended: the revision at which it did, and their last report."""
+        self.ended: dict[int, tuple[set[int], Report]] = {}
+        """Recent nodes whose lease ended: the revisions at which it did, and their last report."""
         self._clock = clock
 
     def apply(self, changes: list[Change]) -> None:
@@ -62,7 +62,8 @@ class Nodes:
                 self._update(node_id, report)
             elif node := self.members.pop(node_id, None):
                 logger.info("the lease of node %s ended", node.report.address)
-                self.ended[node_id] = revision, node.report
+                earlier = self.ended[node_id][0] if node_id in self.ended else set()
+                self.ended[node_id] = earlier | {revision}, node.report
                 if len(self.ended) > 1000:
                     del self.ended[next(iter(self.ended))]
 
@@ -75,7 +76,7 @@ class Nodes:
             node.report = report
 
     def ended_at(self, node_id: int, revision: int) -> bool:
-        return node_id in self.ended and self.ended[node_id][0] == revision
+        return node_id in self.ended and revision in self.ended[node_id][0]
 
     def is_serving(self, node_id: int) -> bool:
         return node_id in self.members and self.members[node_id].state == "serving"
