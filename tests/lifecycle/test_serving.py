@@ -284,11 +284,10 @@ def test_nothing_registers_by_accident_even_with_a_port_open(launch, watcher, ca
     assert (app.wait(), watcher.arrivals, "Event" in app.output) == (0, {}, False)
 
 
-def test_celerys_forked_workers_call_by_name_with_no_hook(launch, watcher, tmp_path):
+def test_celerys_forked_workers_call_by_name_with_no_hook(launch, watcher):
     first = watcher.wait_for(launch(BARE))
     worker = launch(
         "celery -A celery_app worker --pool prefork -c 2 --without-mingle --without-gossip",
-        APP_FOLDER=tmp_path,
         C_FORCE_ROOT=1,
     )
     worker.wait_for_output(f"answered by {first.pid}")

@@ -257,7 +257,7 @@ class Instances:
                 stored.taken = before.taken if before.owner == owner else (before.owner, self._clock())
             if self._held_here(key):
                 shown[key] = None
-            elif key not in self._offers and shown.get(key, self._entry(key)):
+            elif key not in self._offers and (shown[key] if key in shown else self._entry(key)):
                 # The client has moved on, and this write overtook that of its new node.
                 self._offer(key, claim, OFFER)
             if key in self._writing:

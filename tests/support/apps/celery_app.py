@@ -5,12 +5,8 @@ from celery.signals import worker_ready
 
 from discovery.integrations.requests import LoadBalancedSession
 
-folder = os.environ["APP_FOLDER"]
-app = Celery(broker="filesystem://")
-app.conf.broker_transport_options = {
-    "polling_interval": 0.1,
-    **dict.fromkeys(["data_folder_in", "data_folder_out", "control_folder"], folder),
-}
+# The main process is its own producer: kombu's filesystem broker can read a message before it is written.
+app = Celery(broker="memory://", broker_transport_options={"polling_interval": 0.1})
 session = LoadBalancedSession()
 URL = f"http://{os.environ['DISCOVERY_NAME']}/"
 session.get(URL)  # so that there are threads and connections to inherit
@@ -19,9 +15,8 @@ session.get(URL)  # so that there are threads and connections to inherit
 @app.task
 def call():
     os.write(1, b"answered by %d in %d\n" % (session.get(URL).json()["pid"], os.getpid()))
-    call.apply_async()
 
 
 @worker_ready.connect
-def begin(**_):
-    call.delay()
+def begin(sender, **_):
+    sender.timer.call_repeatedly(0.1, call.delay)
