@@ -156,8 +156,9 @@ async def test_connecting_again_tries_the_next_endpoint(server):
 
 
 async def test_a_proxy_in_the_environment_is_ignored(url, monkeypatch):
-    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{free_port()}")
-    monkeypatch.setenv("no_grpc_proxy", "nothing")
+    for name in ("http_proxy", "all_proxy"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "nothing")
     async with Copy(url).connected() as copy:
         assert await copy.replica.write([put(copy.prefix + b"a", b"1")])
 

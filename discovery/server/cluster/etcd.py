@@ -1,15 +1,12 @@
 """An asyncio client for etcd 3.4 and later: one endpoint at a time, with TLS and a login that is renewed."""
 
-import asyncio
 import random
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from typing import Any
-
-import grpc
 
 from discovery.errors import AuthError, RegistryUnavailableError
 
+from .channel import CallError, Channel, OnReply
 from .messages import COMPARE_LEASE, COMPARE_REVISION, pb
 from .options import EtcdOptions
 
@@ -22,15 +19,8 @@ PAGE = 5000
 MAX_OPERATIONS = 127
 MAX_BYTES = 1_250_000
 
-_CHANNEL_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.service_config_disable_resolution", 1),
-    ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit the old one's backoff
-)
 # A member that is cut off from the others then ends its streams, instead of falling silent.
-_NEEDS_LEADER = ("hasleader", "true")
+_NEEDS_LEADER = "hasleader: true"
 _LOGIN_OUTDATED = ("invalid auth token", "revision of auth store is old", "user name is empty")
 _LOGIN_REFUSED = ("authentication failed", "permission denied", *_LOGIN_OUTDATED)
 
@@ -78,9 +68,7 @@ class Etcd:
     def __init__(self, options: EtcdOptions) -> None:
         self._url = options.url
         self._endpoints = random.sample(options.endpoints, len(options.endpoints))
-        self._channel: grpc.aio.Channel | None = None
-        self._methods: dict[str, Any] = {}
-        self._metadata: tuple[tuple[str, str], ...] = (_NEEDS_LEADER,)
+        self._channel: Channel | None = None
 
     @property
     def endpoint(self) -> str:
@@ -89,27 +77,16 @@ class Etcd:
     async def connect(self) -> None:
         await self.close()
         self._endpoints.append(self._endpoints.pop(0))
-        target = f"dns:///{self.endpoint}"
-        if (url := self._url).tls:
-            files = (url.ca_file, url.key_file or url.cert_file, url.cert_file)
-            # Read for each connection, so that renewed certificates need no restart.
-            try:
-                pems = [Path(file).read_bytes() if file else None for file in files]
-            except OSError as error:
-                raise EtcdError(f"cannot read a certificate for etcd: {error}") from None
-            credentials = grpc.ssl_channel_credentials(*pems)
-            self._channel = grpc.aio.secure_channel(target, credentials, _CHANNEL_OPTIONS)
-        else:
-            self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
-        if url.username:
+        self._channel = Channel(self.endpoint, self._url)
+        self._channel.metadata = (_NEEDS_LEADER,)
+        if self._url.username:
             await self._log_in(CONNECT_TIMEOUT)
         else:
             await self._call("Lease/LeaseTimeToLive", pb.Lease(), pb.LeaseReply, CONNECT_TIMEOUT)
 
     async def close(self) -> None:
-        channel, self._channel, self._methods = self._channel, None, {}
-        if channel:
-            await channel.close(None)
+        if self._channel:
+            await self._channel.close()
 
     # Keys
 
@@ -140,24 +117,18 @@ class Etcd:
                 return
             request.key = reply.items[-1].key + b"\0"
 
-    async def watch(self, prefix: bytes, revision: int) -> AsyncGenerator[Sequence[Message], None]:
-        """Events from `revision` on, in lists that never split a revision. It ends only by raising."""
+    async def watch(self, prefix: bytes, revision: int, apply: Callable[[Sequence[Message]], None]) -> None:
+        """Apply events from `revision` on, in lists that never split a revision. It ends only by raising."""
+
+        def on_reply(message: bytes) -> None:
+            reply = pb.WatchReply.FromString(message)
+            if reply.canceled or reply.compacted:
+                raise CallError(f"the watch ended: {reply.reason or 'its revision was compacted'}")
+            if reply.events:
+                apply(reply.events)
+
         request = pb.Watch(create=pb.WatchCreate(key=prefix, end=_end(prefix), revision=revision))
-        call = self._method("Watch/Watch", pb.WatchReply, "stream_stream")(metadata=self._metadata)
-        try:
-            await call.write(request)
-            while (reply := await call.read()) is not grpc.aio.EOF:
-                if reply.canceled or reply.compacted:
-                    raise self._error(f"the watch ended: {reply.reason or 'its revision was compacted'}")
-                if reply.events:
-                    yield reply.events
-            raise self._error("the watch ended")
-        except grpc.aio.AioRpcError as error:
-            raise self._error(error.details()) from None
-        except asyncio.InvalidStateError:  # gRPC's word for a write to a call that has failed
-            raise self._error(await call.details()) from None
-        finally:
-            call.cancel()
+        raise self._error(await self._send("Watch/Watch", request, on_reply) or "the watch ended")
 
     async def compact(self, revision: int) -> None:
         await self._call("KV/Compact", pb.Compact(revision=revision), pb.Reply, ignore="has been compacted")
@@ -184,25 +155,23 @@ class Etcd:
     # Calls
 
     async def _log_in(self, timeout: float) -> None:
-        self._metadata = (_NEEDS_LEADER,)
+        channel = self._channel
+        assert channel
+        channel.metadata = (_NEEDS_LEADER,)
         request = pb.Login(name=self._url.username, password=self._url.password or "")
         reply = await self._call("Auth/Authenticate", request, pb.LoginReply, timeout, ignore="not enabled")
         if reply.token:
-            self._metadata = (_NEEDS_LEADER, ("token", reply.token))
+            channel.metadata = (_NEEDS_LEADER, f"token: {reply.token}")
 
     async def _call(
         self, name: str, request: Message, reply_type: Any, timeout: float = TIMEOUT, ignore: str = "\0"
     ) -> Message:
         may_log_in = bool(self._url.username) and reply_type is not pb.LoginReply
         while True:
-            try:
-                return await self._method(name, reply_type)(request, metadata=self._metadata, timeout=timeout)
-            except grpc.aio.AioRpcError as error:
-                problem = error.details() or error.code().name
-            except asyncio.CancelledError:
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-                problem = "the connection was closed"  # under this call, by `connect`
+            replies: list[bytes] = []
+            if not (problem := await self._send(name, request, replies.append, timeout)) and replies:
+                return reply_type.FromString(replies[0])
+            problem = problem or "it gave no answer"
             if ignore in problem:
                 return reply_type()
             if not (may_log_in and any(text in problem for text in _LOGIN_OUTDATED)):
@@ -210,17 +179,18 @@ class Etcd:
             may_log_in = False
             await self._log_in(timeout)
 
-    def _method(self, name: str, reply_type: Any, kind: str = "unary_unary") -> Any:
-        if name not in self._methods:
-            if not self._channel:
-                raise self._error("not connected")
-            self._methods[name] = getattr(self._channel, kind)(
-                f"/etcdserverpb.{name}", lambda request: request.SerializeToString(), reply_type.FromString
-            )
-        return self._methods[name]
+    async def _send(self, name: str, request: Message, on_reply: OnReply, timeout: float = 0.0) -> str | None:
+        """Returns what went wrong, if anything did."""
+        if not self._channel:
+            return "not connected"
+        try:
+            await self._channel.call(f"/etcdserverpb.{name}", request.SerializeToString(), on_reply, timeout)
+        except CallError as error:
+            return str(error)
+        return None
 
-    def _error(self, problem: str | None) -> EtcdError | AuthError:
-        if problem and any(text in problem for text in _LOGIN_REFUSED):
+    def _error(self, problem: str) -> EtcdError | AuthError:
+        if any(text in problem for text in _LOGIN_REFUSED):
             return AuthError(f"etcd at {self.endpoint} refused this node's login: {problem}")
         return EtcdError(f"etcd at {self.endpoint}: {problem}")
 

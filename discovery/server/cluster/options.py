@@ -42,7 +42,7 @@ class EtcdOptions(msgspec.Struct, frozen=True):
         hosts = tuple(host for url in urls for host in url.hosts)
         url = msgspec.structs.replace(urls[0], scheme="etcd", hosts=hosts, tls=tls, **shared)
         if tls:
-            url.ssl_context()  # names a bad file, where gRPC would only fail to connect
+            url.ssl_context()  # names a bad file, before any attempt to connect
         return cls(url, url.parse_options(_Query).history)
 
     @property

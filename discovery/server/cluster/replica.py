@@ -1,9 +1,8 @@
 """Keeps memory equal to the keys under one prefix: lists them, follows their changes, and checks itself."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from .etcd import TIMEOUT, Etcd, EtcdError, Message, batches, put
@@ -62,10 +61,12 @@ class Replica:
 
     async def follow(self) -> None:
         """Apply changes until the watch breaks. Then `load` again."""
-        async with contextlib.aclosing(self._etcd.watch(self._prefix, self.revision + 1)) as watch:
-            async for events in watch:
-                self._apply([(event.item, event.deleted) for event in events])
-                self._reach(events[-1].item.revision)
+
+        def apply(events: Sequence[Message]) -> None:
+            self._apply([(event.item, event.deleted) for event in events])
+            self._reach(events[-1].item.revision)
+
+        await self._etcd.watch(self._prefix, self.revision + 1, apply)
 
     async def verify(self) -> None:
         """Raise if memory differs from what etcd held at the same revision."""
