@@ -55,6 +55,7 @@ class Cluster(Part):
         server.store = EtcdStore(session)
         self._own_key = self._replica.section("nodes", self._nodes.apply) + b"%016x" % self._id
         self._writer = self._instances.leases.ordering = Writer(session, self._instances)
+        self._replica.on_followed = server.websocket.pusher.hurry
         session.jobs += [self._publish, self._watch_nodes, self._compact]
 
         server.operations.leases = self._instances.leases

@@ -28,6 +28,8 @@ class Replica:
         """Memory is what etcd held at this revision."""
         self.bytes_seen = 0
         """The size of the changes followed so far, which etcd's history also holds."""
+        self.on_followed: Callable[[], None] = lambda: None
+        """Called after each message of the watch has been applied."""
         self._etcd = etcd
         self._prefix = prefix
         self._sections: dict[bytes, Apply] = {}
@@ -64,6 +66,7 @@ class Replica:
 
         def apply(events: Sequence[Message]) -> None:
             self._apply([(event.item, event.deleted) for event in events])
+            self.on_followed()
             self._reach(events[-1].item.revision)
 
         await self._etcd.watch(self._prefix, self.revision + 1, apply)

@@ -80,9 +80,13 @@ class Pusher:
         if not self._planned:
             connection.send_replies()
             return
-        if not self._replying and not self._resting():
-            self._push()  # the first change of a round leaves at once; replies follow on the next turn
+        self.hurry()
         self._replying[connection] = None
+
+    def hurry(self) -> None:
+        """Let the first change of a round leave at once. The rest, and replies, follow on the next turn."""
+        if self._due and not self._replying and not self._resting():
+            self._push()
 
     def _on_instances(self, event: InstancesChanged) -> None:
         if topic := self._topics.get(event.service.key):
