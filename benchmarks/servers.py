@@ -30,7 +30,7 @@ SERVERS = {
     "etcd": lambda: Etcd("--log-level=info"),
     "Consul": lambda: consul.Server(limits={"http_max_conns_per_client": 10_000}),
     "ZooKeeper": _ZooKeeper,
-    "r-nacos": lambda: nacos.Server(program="rnacos-release", HTTP_WORKERS=os.cpu_count()),
+    "r-nacos": lambda: nacos.RNacos(program="rnacos-release", HTTP_WORKERS=os.cpu_count()),
 }
 
 

@@ -149,7 +149,7 @@ def test_an_official_client_moves_to_another_node(official, number):
         assert set(sizes) == {1}
 
 
-@pytest.mark.parametrize("server_class", [Door, Server], ids=["our-door", "r-nacos"])
+@pytest.mark.parametrize("server_class", [Door, Server], ids=["our-door", "nacos"])
 def test_spring_cloud_alibaba_with_only_its_address_changed(java, tmp_path, server_class):
     def ask(path):
         with contextlib.suppress(requests.ConnectionError):

@@ -1,4 +1,4 @@
-"""The backend against r-nacos. What only Nacos or our own door does is in tests/server."""
+"""The backend against a Nacos server. What only our own door does is in tests/server."""
 
 import contextlib
 import os
@@ -45,7 +45,7 @@ def connect(url):
 
 
 def listed(discovery, name):
-    """What the server says now, with no wait for a push."""
+    """What the server answers now. Nacos' own keeps its answer until it next pushes."""
     return sorted(discovery.backend.get_instances(name), key=lambda instance: instance.port)
 
 
@@ -105,9 +105,10 @@ def test_a_persistent_instance_that_moves_leaves_nothing_behind(server, connect,
     wait_until(lambda: not ports())
 
 
-def test_a_persistent_instance_outlives_its_process(connect, me):
+def test_a_persistent_instance_outlives_its_process(server, connect, me):
+    port = server.port  # one that is open, since Nacos checks it
     database = NacosRegistration(
-        service_id=me.service_id, host="127.0.0.1", port=8001, persistent=True, weight=2
+        service_id=me.service_id, host="127.0.0.1", port=port, persistent=True, weight=2
     )
     with connect() as owner:
         owner.registry.register(database)
@@ -121,7 +122,7 @@ def test_a_weight_goes_back_to_one_and_an_instance_moves(connect, me):
     discovery, me = connect(), me.replace(instance_id="a")
     for each in (me.replace(weight=0.1), me, me, me.replace(port=8002)):
         discovery.registry.register(each)
-        assert listed(discovery, me.service_id) == [each.to_instance()]
+        wait_until(lambda each=each: listed(discovery, me.service_id) == [each.to_instance()])
 
 
 def test_a_batch_leaves_whole(connect, me):
@@ -132,7 +133,7 @@ def test_a_batch_leaves_whole(connect, me):
     assert len(listed(discovery, me.service_id)) == 500
     assert listed(discovery, batch[-1].service_id)
     discovery.backend.deregister_all(batch)
-    assert not listed(discovery, me.service_id) + listed(discovery, batch[-1].service_id)
+    wait_until(lambda: not listed(discovery, me.service_id) + listed(discovery, batch[-1].service_id))
 
 
 def test_nacos_own_clients_do_not_choose_an_instance_that_is_out_of_service(server, connect, me):
@@ -233,21 +234,8 @@ def test_a_child_does_not_keep_its_dead_parent_listed(url, connect, spawn, me, p
 
 
 def test_login_and_a_token_that_expires(me, caplog):
-    login = {"INIT_ADMIN_USERNAME": "ops", "INIT_ADMIN_PASSWORD": "p@ss w+rd&", "API_LOGIN_TIMEOUT": 2}
-
-    class Guarded(Server):
-        url = property(lambda self: f"nacos://ops:p%40ss%20w%2Brd%26@127.0.0.1:{self.port}")
-
-        def wait_until_ready(self):
-            def has_its_user():  # it makes one a moment after it starts to answer
-                with contextlib.suppress(AuthError):
-                    Server.wait_until_ready(self)
-                    return True
-
-            wait_until(has_its_user, 60)
-
-    with Guarded(ENABLE_OPEN_API_AUTH="true", API_LOGIN_ONE_MINUTE_LIMIT=1000, **login) as server:
-        for settings in ({}, {"username": "ops", "password": "wrong-secret"}):
+    with Server(password="p@ss w+rd&") as server:
+        for settings in ({}, {"username": "nacos", "password": "wrong-secret"}):
             with Discovery(f"nacos://127.0.0.1:{server.port}", **settings) as stranger:
                 with pytest.raises(AuthError) as refusal:
                     stranger.registry.register(me)

@@ -1,4 +1,8 @@
+"""A real Consul. Set CONSUL_BINARY to try another version."""
+
 import json
+import os
+import subprocess
 
 import requests
 
@@ -12,13 +16,15 @@ class Server(RealRegistry):
     scheme = "consul"
 
     def __init__(self, join=None, **config):
-        self.program = require(
+        self.program = os.environ.get("CONSUL_BINARY") or require(
             "consul", "install conda-forge's consul (micromamba install -c conda-forge consul)"
         )
         super().__init__()
         self.dns_port, self.gossip_port = free_port(), free_port()
         self.token = config.get("acl", {}).get("tokens", {}).get("master")
         ports = {"http": self.port, "dns": self.dns_port, "serf_lan": self.gossip_port, "server": free_port()}
+        if "Consul v1.7." not in subprocess.check_output([self.program, "version"], text=True):
+            ports["grpc_tls"] = -1
         role = (
             {"retry_join": [f"127.0.0.1:{join.gossip_port}"]} if join else {"server": True, "bootstrap": True}
         )
