@@ -167,7 +167,8 @@ def test_a_removal_that_a_lost_agent_missed_does_not_keep_the_other_entries_from
 
 
 def test_an_entry_that_is_nested_too_deeply_is_skipped():
-    text = '{"x":' + "[" * 15_000 + "]" * 15_000 + "}"
+    # Left open, since newer Pythons have the stack to read any nesting that Consul's Meta can hold.
+    text = '{"x":' + "[" * 30_000
     deep = entry(2)
     deep["Service"]["Meta"] = {f"discovery-v1-{n}": text[n * 512 : (n + 1) * 512] for n in range(60)}
     assert list(records.read_entries("orders", [json.dumps(entry(1)), json.dumps(deep)])) == ["orders-1"]

@@ -14,7 +14,7 @@ import requests
 
 from discovery import Discovery
 from discovery.integrations.requests import LoadBalancedSession
-from tests.support import BIN, Process, free_port, wait_until
+from tests.support import BIN, Process, free_port, require, wait_until
 
 APPS = Path(__file__).parent / "apps"
 GUNICORN = "gunicorn --no-control-socket -b 127.0.0.1:{port}"
@@ -29,6 +29,8 @@ class App(Process):
     def __init__(self, command, url, name, env=None, cwd=APPS, port=None):
         self.port = port or free_port()
         words = [word.replace("{port}", str(self.port)) for word in shlex.split(command)]
+        if "uwsgi" in words:  # The one server that the `dev` extra leaves out.
+            words[words.index("uwsgi")] = require("uwsgi", "pip install uwsgi, which needs a C compiler")
         settings = {"DISCOVERY_URL": url, "DISCOVERY_NAME": name, "PATH": f"{BIN}:/usr/bin:/bin"}
         super().__init__(*words, env=settings | (env or {}), cwd=cwd)
 
