@@ -8,7 +8,7 @@ import io
 import ssl
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
 import pycurl
@@ -117,7 +117,7 @@ def _options(url: RegistryUrl) -> dict[int, Any]:
 
 
 def _explain(error: pycurl.error) -> str:
-    code, detail = error.args[0], str(error.args[-1])
+    code, detail = cast("tuple[int, str]", error.args)  # as every failed transfer gives them
     if code in (pycurl.E_SEND_FAIL_REWIND, pycurl.E_HTTP2):
         return "the connection was lost"
     return detail or pycurl.easy_strerror(code)
