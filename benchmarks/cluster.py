@@ -121,9 +121,9 @@ def report():
         )
     rows += [[f"100,000 instances. {title}", show(*figure), ""] for title, figure in capacity().items()]
     if os.geteuid() == 0:
-        worst = max(delays := healing())
-        outcome = f"at worst {show([worst], 's')}; 5 s is {verdict(worst <= 5)}"
-        rows.append(["Agreement after two random faults", show(delays, "s"), outcome])
+        worst = max(healing())  # not the median: many faults leave nothing to agree on
+        outcome = f"5 s is {verdict(worst <= 5)}"
+        rows.append(["Agreement after two random faults, at worst", show([worst], "s"), outcome])
     return table(["A cluster of three nodes", "Result", "Target"], rows)
 
 
