@@ -82,6 +82,8 @@ def test_an_agent_that_restarts_with_its_ttls_run_out_costs_no_instance(agent, o
         killed_at = time.monotonic()
         wait_until(lambda: seen and seen[-1].stale and time.monotonic() > killed_at + 3)
         agent.start()
-        wait_until(lambda: not seen[-1].stale)
-        assert operator.registry.get_status(me) is Status.UP
+        # The catalog can look healthy before the agent has reported the TTL that ran out.
+        heartbeat = f"service:{me.instance_id}"
+        wait_until(lambda: agent.api("GET", "agent/checks").json()[heartbeat]["Status"] == "passing")
+        wait_until(lambda: operator.registry.get_status(me) is Status.UP and not seen[-1].stale)
         assert all(snapshot.instances == (me.to_instance(),) for snapshot in seen)
